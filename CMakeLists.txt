@@ -1,0 +1,72 @@
+cmake_minimum_required(VERSION 3.22)
+project(swapline VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "An NVMe swap engine for training state")
+
+option(SWAPLINE_CUDA "Support GPU memory, if a CUDA toolkit (12.5 or later) is found" ON)
+option(SWAPLINE_PROGRAMS "Build the command line and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(SWAPLINE_TESTS "Build the tests and the microbenchmarks" ${PROJECT_IS_TOP_LEVEL})
+set(SWAPLINE_SANITIZERS "" CACHE STRING "For -fsanitize, such as address,undefined or thread")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+add_compile_options(-Wall -Wextra -Wshadow)
+if(SWAPLINE_SANITIZERS)
+  add_compile_options(-fsanitize=${SWAPLINE_SANITIZERS} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${SWAPLINE_SANITIZERS})
+endif()
+
+if(SWAPLINE_CUDA)
+  find_package(CUDAToolkit 12.5 QUIET)
+endif()
+if(SWAPLINE_CUDA AND CUDAToolkit_FOUND)
+  set(SWAPLINE_WITH_CUDA ON)
+else()
+  set(SWAPLINE_WITH_CUDA OFF)
+endif()
+message(STATUS "GPU support: ${SWAPLINE_WITH_CUDA}")
+include(cmake/dependencies.cmake)
+include(GNUInstallDirs)
+
+add_library(swapline STATIC)
+add_library(swapline::swapline ALIAS swapline)
+target_compile_features(swapline PUBLIC cxx_std_20)
+target_include_directories(swapline
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE ${PROJECT_SOURCE_DIR})
+# Public, because a user's rule is compiled in the user's file. A fused multiply-add would make its
+# bits depend on the CPU, and a square root that sets errno is not vectorised.
+target_compile_options(swapline PUBLIC
+  $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -fno-math-errno>)
+# Lets the conversions' selects become vector blends. It changes no value.
+target_compile_options(swapline PRIVATE -fno-trapping-math)
+target_link_libraries(swapline PRIVATE
+  Threads::Threads fmt::fmt PkgConfig::swapline_uring PkgConfig::swapline_xxhash aio)
+add_subdirectory(aio)
+add_subdirectory(swapper)
+add_subdirectory(zero3)
+
+# For programs in this tree that reach below the public headers.
+add_library(swapline_internal INTERFACE)
+target_include_directories(swapline_internal INTERFACE ${PROJECT_SOURCE_DIR})
+target_link_libraries(swapline_internal INTERFACE swapline fmt::fmt)
+
+if(SWAPLINE_PROGRAMS)
+  find_package(CLI11 REQUIRED)
+  find_package(nlohmann_json REQUIRED)
+  add_subdirectory(tools)
+  add_subdirectory(examples)
+endif()
+if(SWAPLINE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()
+include(cmake/install.cmake)
