@@ -1,0 +1,59 @@
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <mutex>
+
+#include "aio/async/workers.hpp"
+#include "aio/backends/backend.hpp"
+
+namespace swapline::aio {
+namespace {
+
+constexpr unsigned most_threads = 32;
+
+class ThreadBackend final : public Backend {
+ public:
+  explicit ThreadBackend(const BackendSetup& setup)
+      : doorbell_(setup.doorbell), threads_("swapline-pio", std::min(setup.depth, most_threads)) {}
+
+  void submit(std::span<Request* const> requests) override {
+    for (Request* request : requests) perform(*request);
+  }
+
+  void reap(std::vector<Request*>& finished) override {
+    const std::lock_guard lock(mutex_);
+    finished.insert(finished.end(), finished_.begin(), finished_.end());
+    finished_.clear();
+  }
+
+ private:
+  Detached perform(Request& request) {
+    co_await threads_.enter();
+    const int descriptor = request.file->descriptor();
+    const auto offset = static_cast<off_t>(request.offset);
+    const ssize_t moved = request.direction == Direction::read
+                              ? ::pread(descriptor, request.data, request.size, offset)
+                              : ::pwrite(descriptor, request.data, request.size, offset);
+    request.result = moved < 0 ? -errno : moved;
+    {
+      const std::lock_guard lock(mutex_);
+      finished_.push_back(&request);
+    }
+    eventfd_write(doorbell_, 1);
+  }
+
+  int doorbell_;
+  std::mutex mutex_;
+  std::vector<Request*> finished_;
+  Workers threads_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_thread_backend(const BackendSetup& setup) {
+  return std::make_unique<ThreadBackend>(setup);
+}
+
+}  // namespace swapline::aio

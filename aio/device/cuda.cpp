@@ -1,0 +1,219 @@
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <type_traits>
+
+#include "aio/device/runtime.hpp"
+#include "aio/fail.hpp"
+#include "aio/fork.hpp"
+
+namespace swapline::aio {
+namespace {
+
+void require(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  fail(ErrorCode::device, "{} failed: {}", call, cudaGetErrorString(status));
+}
+
+void require(CUresult status, const char* call) {
+  require(static_cast<cudaError_t>(status), call);  // The two enumerations share their numbers.
+}
+
+/// A driver function, found through the runtime so that nothing links against the driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  constexpr unsigned cuda_12 = 12000;
+  void* address = nullptr;
+  require(cudaGetDriverEntryPointByVersion(name, &address, cuda_12, cudaEnableDefault, nullptr),
+          name);
+  if (address == nullptr) fail(ErrorCode::unavailable, "the CUDA driver lacks {}", name);
+  return reinterpret_cast<Function*>(address);
+}
+
+struct Driver {
+  decltype(cuCtxGetCurrent)* get_context =
+      driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(cuCtxSetCurrent)* set_context =
+      driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  decltype(cuStreamWaitValue32)* wait_value =
+      driver_function<decltype(cuStreamWaitValue32)>("cuStreamWaitValue32");
+  decltype(cuStreamWriteValue32)* write_value =
+      driver_function<decltype(cuStreamWriteValue32)>("cuStreamWriteValue32");
+};
+
+const Driver& driver() {
+  static const Driver functions;
+  return functions;
+}
+
+/// Makes a GPU current for a while. It restores the context rather than the device number, since
+/// going back to a thread's default device would create a context on GPU 0.
+class OnGpu {
+ public:
+  explicit OnGpu(int gpu) {
+    driver().get_context(&saved_);
+    cudaSetDevice(gpu);  // A failure here fails the next call too.
+  }
+  OnGpu(const OnGpu&) = delete;
+  OnGpu& operator=(const OnGpu&) = delete;
+  ~OnGpu() { driver().set_context(saved_); }
+
+ private:
+  CUcontext saved_ = nullptr;
+};
+
+/// Owns a CUDA resource. A forked child, where CUDA is unusable, does not release it.
+template <class Resource, class Release>
+std::shared_ptr<Resource> owned(int gpu, Resource* resource, Release release) {
+  return {resource, [gpu, release, home = HomeProcess()](Resource* doomed) {
+            if (!home.is_current()) return;
+            const OnGpu current(gpu);
+            release(doomed);
+          }};
+}
+
+std::shared_ptr<CUevent_st> record_event(int gpu, cudaStream_t stream) {
+  cudaEvent_t raw = nullptr;
+  require(cudaEventCreateWithFlags(&raw, cudaEventDisableTiming), "cudaEventCreate");
+  auto event = owned(gpu, raw, cudaEventDestroy);
+  require(cudaEventRecord(raw, stream), "cudaEventRecord");
+  return event;
+}
+
+class CudaEvent final : public DeviceEvent {
+ public:
+  CudaEvent(int gpu, cudaStream_t stream) : gpu_(gpu), event_(record_event(gpu, stream)) {}
+
+  void order_before(Stream stream) override {
+    const OnGpu current(gpu_);
+    require(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), event_.get(), 0),
+            "cudaStreamWaitEvent");
+  }
+
+ private:
+  int gpu_;
+  std::shared_ptr<CUevent_st> event_;
+};
+
+class CudaQueue final : public DeviceQueue {
+ public:
+  explicit CudaQueue(int gpu) : gpu_(gpu) {
+    const OnGpu current(gpu_);
+    void* memory = nullptr;
+    require(cudaHostAlloc(&memory, flag_count * sizeof(Flag), cudaHostAllocMapped),
+            "cudaHostAlloc");
+    flags_ = owned(gpu_, static_cast<Flag*>(memory), cudaFreeHost);
+    std::uninitialized_value_construct_n(flags_.get(), flag_count);
+    cudaStream_t stream = nullptr;
+    require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
+    stream_ = owned(gpu_, stream, [](cudaStream_t doomed) {
+      cudaStreamSynchronize(doomed);
+      cudaStreamDestroy(doomed);
+    });
+  }
+
+  std::span<Flag> flags() override { return {flags_.get(), flag_count}; }
+
+  void follow(Stream stream) override {
+    const OnGpu current(gpu_);
+    CudaEvent(gpu_, static_cast<cudaStream_t>(stream)).order_before(stream_.get());
+  }
+
+  void wait_until(const Flag& flag, std::uint32_t value) override {
+    const OnGpu current(gpu_);
+    require(driver().wait_value(stream_.get(), address_of(flag), value, CU_STREAM_WAIT_VALUE_GEQ),
+            "cuStreamWaitValue32");
+  }
+
+  void copy(void* to, const void* from, std::size_t size) override {
+    const OnGpu current(gpu_);
+    require(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream_.get()), "cudaMemcpyAsync");
+  }
+
+  void signal(Flag& flag, std::uint32_t value) override {
+    const OnGpu current(gpu_);
+    require(driver().write_value(stream_.get(), address_of(flag), value, 0),
+            "cuStreamWriteValue32");
+  }
+
+  std::shared_ptr<DeviceEvent> mark() override {
+    const OnGpu current(gpu_);
+    return std::make_shared<CudaEvent>(gpu_, stream_.get());
+  }
+
+  void check() override {
+    const OnGpu current(gpu_);
+    const cudaError_t status = cudaStreamQuery(stream_.get());
+    if (status != cudaErrorNotReady) require(status, "work on the GPU");
+  }
+
+  void synchronize() override {
+    const OnGpu current(gpu_);
+    require(cudaDeviceSynchronize(), "work on the GPU");
+  }
+
+  bool owns(const void* address) override {
+    const OnGpu current(gpu_);
+    cudaPointerAttributes attributes{};
+    require(cudaPointerGetAttributes(&attributes, address), "cudaPointerGetAttributes");
+    return attributes.type == cudaMemoryTypeManaged ||
+           (attributes.type == cudaMemoryTypeDevice && attributes.device == gpu_);
+  }
+
+ private:
+  // Under unified addressing, memory from cudaHostAlloc has the same address on the GPU.
+  static CUdeviceptr address_of(const Flag& flag) { return reinterpret_cast<CUdeviceptr>(&flag); }
+
+  int gpu_;
+  std::shared_ptr<Flag> flags_;
+  std::shared_ptr<CUstream_st> stream_;
+};
+
+class CudaRuntime final : public DeviceRuntime {
+ public:
+  int count() override {
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaErrorInsufficientDriver) {
+      fail(ErrorCode::unavailable, "there is no NVIDIA driver, or none new enough for CUDA {}",
+           CUDART_VERSION / 1000);
+    }
+    if (status != cudaSuccess) fail(ErrorCode::unavailable, "{}", cudaGetErrorString(status));
+    return count;
+  }
+
+  std::string describe(int gpu) override {
+    cudaDeviceProp properties{};
+    require(cudaGetDeviceProperties(&properties, gpu), "cudaGetDeviceProperties");
+    return properties.name;
+  }
+
+  std::unique_ptr<DeviceQueue> open(int gpu) override { return std::make_unique<CudaQueue>(gpu); }
+
+  std::shared_ptr<void> pin(int gpu, std::span<std::byte> memory) override {
+    const OnGpu current(gpu);
+    require(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable),
+            "cudaHostRegister");
+    return owned(gpu, memory.data(), cudaHostUnregister);
+  }
+
+  std::shared_ptr<std::byte> allocate(int gpu, std::size_t size) override {
+    const OnGpu current(gpu);
+    void* memory = nullptr;
+    require(cudaMalloc(&memory, size), "cudaMalloc");
+    return owned(gpu, static_cast<std::byte*>(memory), cudaFree);
+  }
+
+  void copy_now(int gpu, void* to, const void* from, std::size_t size) override {
+    const OnGpu current(gpu);
+    require(cudaMemcpy(to, from, size, cudaMemcpyDefault), "cudaMemcpy");
+    require(cudaStreamSynchronize(nullptr), "cudaMemcpy");
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<DeviceRuntime> cuda_runtime() { return std::make_shared<CudaRuntime>(); }
+
+}  // namespace swapline::aio

@@ -1,0 +1,69 @@
+#include "aio/device/devices.hpp"
+
+#include <algorithm>
+
+#include "aio/fail.hpp"
+
+namespace swapline::aio {
+
+DevicePipeline& Devices::pipeline(int gpu) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = pipelines_.find(gpu); found != pipelines_.end()) return *found->second;
+  if (!runtime_) runtime_ = cuda_runtime();
+  if (const int count = runtime_->count(); gpu >= count) {
+    fail(ErrorCode::invalid_argument, "there is no cuda:{}; this process sees {} GPUs", gpu, count);
+  }
+  if (!pinned_pool_) pinned_pool_ = runtime_->pin(gpu, pool_.memory());
+  auto opened = std::make_unique<DevicePipeline>(runtime_->open(gpu), workers_);
+  return *pipelines_.emplace(gpu, std::move(opened)).first->second;
+}
+
+void Devices::prepare_ring(int gpu, const std::function<Lease(std::size_t)>& hold) {
+  DevicePipeline& wanting = pipeline(gpu);
+  const std::lock_guard lock(ring_mutex_);
+  if (wanting.has_ring()) return;
+  // Rings are not shared, or one GPU's stalled stream could hold up another's transfers. Each
+  // takes a part of the room, so that later GPUs and prefetches find some too.
+  const std::size_t parts = runtime_->count() > 2 ? 4 : 2;
+  std::size_t size = std::min<std::size_t>(pool_.holding_size() / parts, 64_MiB);
+  while (true) {
+    size = std::max<std::size_t>(round_down(size, largest_slice), largest_slice);
+    if (Lease ring = hold(size)) {
+      const bool takes_the_last = pool_.holding_free() < size && size > largest_slice;
+      if (!takes_the_last || runtime_->count() == 1) return wanting.set_ring(std::move(ring));
+    } else if (size == largest_slice) {
+      fail(ErrorCode::budget_too_small, "a memory budget of {} has no {} left to stage cuda:{}",
+           format_size(pool_.memory().size()), format_size(size), gpu);
+    }
+    size /= 2;
+  }
+}
+
+void Devices::check_memory(Place place, const void* data, std::size_t size) {
+  if (size == 0) return;
+  if (data == nullptr) {
+    fail(ErrorCode::invalid_argument, "it has a shape but no memory (its pointer is null)");
+  }
+  if (place.on_host() || pipeline(place.gpu).queue().owns(data)) return;
+  fail(ErrorCode::invalid_argument, "its memory is said to be on {}, but is not", place.name());
+}
+
+Capability Devices::probe() {
+  try {
+    pipeline(0);
+    return {"GPU", true,
+            fmt::format("{} x {}; the pool is pinned for CUDA", runtime_->count(),
+                        runtime_->describe(0))};
+  } catch (const Error& error) {
+    return {"GPU", false, error.what(),
+            "only GPU memory needs this: build with a CUDA toolkit, install a driver at least as "
+            "new, and give a container the GPU (docker run --gpus all)"};
+  }
+}
+
+bool Devices::in_use() const {
+  const std::lock_guard lock(mutex_);
+  return !pipelines_.empty();
+}
+
+}  // namespace swapline::aio

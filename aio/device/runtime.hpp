@@ -1,0 +1,71 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "swapline/place.hpp"
+
+// All that the GPU pipeline asks of a GPU. Every call throws an `Error` on failure.
+namespace swapline::aio {
+
+/// A counter that both the host and the GPU can see. It wraps around.
+using Flag = std::atomic<std::uint32_t>;
+
+inline bool has_reached(const Flag& flag, std::uint32_t value) {
+  return static_cast<std::int32_t>(flag.load(std::memory_order_acquire) - value) >= 0;
+}
+
+/// A point in a `DeviceQueue`.
+class DeviceEvent {
+ public:
+  virtual ~DeviceEvent() = default;
+  virtual void order_before(Stream stream) = 0;
+};
+
+/// Work that one GPU does in order, without the host.
+class DeviceQueue {
+ public:
+  static constexpr std::size_t flag_count = 64;
+
+  virtual ~DeviceQueue() = default;
+
+  /// Zeroed flags for `wait_until` and `signal`.
+  virtual std::span<Flag> flags() = 0;
+
+  // These enqueue, from one thread at a time.
+  virtual void follow(Stream stream) = 0;  // Waits for the work that `stream` holds now.
+  virtual void wait_until(const Flag& flag, std::uint32_t value) = 0;
+  virtual void copy(void* to, const void* from, std::size_t size) = 0;
+  virtual void signal(Flag& flag, std::uint32_t value) = 0;
+  virtual std::shared_ptr<DeviceEvent> mark() = 0;
+
+  // Any thread calls these.
+  virtual void check() = 0;        // Throws if the GPU has failed.
+  virtual void synchronize() = 0;  // Blocks until every stream of the GPU is idle.
+  virtual bool owns(const void* address) = 0;
+};
+
+class DeviceRuntime {
+ public:
+  virtual ~DeviceRuntime() = default;
+
+  /// Throws `unavailable`, with the reason, rather than return zero.
+  virtual int count() = 0;
+  virtual std::string describe(int gpu) = 0;
+  virtual std::unique_ptr<DeviceQueue> open(int gpu) = 0;
+
+  /// Page-locks `memory` for every GPU, by way of `gpu`, for as long as the result lives.
+  virtual std::shared_ptr<void> pin(int gpu, std::span<std::byte> memory) = 0;
+
+  virtual std::shared_ptr<std::byte> allocate(int gpu, std::size_t size) = 0;
+  virtual void copy_now(int gpu, void* to, const void* from, std::size_t size) = 0;
+};
+
+/// Throws `unavailable` in a build without CUDA. Touches no driver by itself.
+std::shared_ptr<DeviceRuntime> cuda_runtime();
+
+}  // namespace swapline::aio

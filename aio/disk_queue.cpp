@@ -1,0 +1,139 @@
+#include "aio/disk_queue.hpp"
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "aio/fail.hpp"
+#include "aio/seams.hpp"
+
+namespace swapline::aio {
+namespace {
+
+// Tries in a row without progress, after which a passing error counts as lasting.
+constexpr unsigned most_retries = 1000;
+
+}  // namespace
+
+struct DiskQueue::Job : Request {
+  std::size_t optional_tail = 0;
+  unsigned retries = 0;
+  Join* join = nullptr;
+
+  /// Why a request that moved nothing usable has failed.
+  Error failure() const {
+    const char* action = direction == Direction::read ? "read" : "write";
+    if (result < 0) return system_error(static_cast<int>(-result), action, file->path());
+    if (direction == Direction::write) return system_error(ENOSPC, action, file->path());
+    return file_error(
+        ErrorCode::corrupt, file->path(),
+        fmt::format("is truncated: it ends before byte {}", offset + size - optional_tail));
+  }
+};
+
+DiskQueue::Doorbell::Doorbell() : descriptor_(::eventfd(0, EFD_CLOEXEC)) {
+  if (descriptor_ < 0) throw refusal(errno, "eventfd");
+}
+
+DiskQueue::Doorbell::~Doorbell() { ::close(descriptor_); }
+
+DiskQueue::DiskQueue(const IoOptions& options, std::span<std::byte> pool, Workers& workers)
+    : workers_(workers), depth_(options.queue_depth) {
+  const BackendSetup setup{depth_, doorbell_.descriptor(), pool};
+  backend_ = open_backend(options.backend, setup, report_);
+  std::ranges::move(backend_->capabilities(), std::back_inserter(report_.capabilities));
+  if (options.seams && options.seams->wrap_backend) {
+    backend_ = options.seams->wrap_backend(std::move(backend_), setup);
+  }
+  thread_ = start_thread("swapline-io", [this] { serve(); });
+}
+
+DiskQueue::~DiskQueue() {
+  const std::lock_guard lock(mutex_);
+  stopping_ = true;
+  eventfd_write(doorbell_.descriptor(), 1);
+}
+
+Task DiskQueue::transfer(Direction direction, FileRange range) {
+  std::vector<Job> jobs(divide_up(range.size, largest_request));
+  Join join(workers_);
+  join.expect(jobs.size());
+  bool wake = false;
+  {
+    const std::lock_guard lock(mutex_);
+    std::size_t at = 0;
+    for (Job& job : jobs) {
+      const std::size_t size = std::min(largest_request, range.size - at);
+      job = {{direction, range.file, range.offset + at, range.data + at, size},
+             &job == &jobs.back() ? range.optional_tail : 0,
+             0,
+             &join};
+      waiting_.push_back(&job);
+      at += size;
+    }
+    wake = std::exchange(asleep_, false);
+  }
+  if (wake) eventfd_write(doorbell_.descriptor(), 1);
+  co_await join;
+}
+
+void DiskQueue::serve() {
+  std::vector<Request*> batch;  // Begins each round with the requests to try again.
+  std::vector<Request*> finished;
+  std::size_t in_flight = 0;
+  while (true) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (stopping_) return;
+      for (; !waiting_.empty() && in_flight + batch.size() < depth_; waiting_.pop_front()) {
+        batch.push_back(waiting_.front());
+      }
+      asleep_ = waiting_.empty();  // With a backlog, the next completion rings anyway.
+    }
+    if (!batch.empty()) backend_->submit(batch);
+    in_flight += batch.size();
+    batch.clear();
+
+    backend_->reap(finished);
+    if (finished.empty()) {
+      eventfd_t rings = 0;
+      eventfd_read(doorbell_.descriptor(), &rings);
+      backend_->reap(finished);
+    }
+    in_flight -= finished.size();
+    for (Request* request : finished) {
+      if (!settle(static_cast<Job&>(*request))) batch.push_back(request);
+    }
+    finished.clear();
+  }
+}
+
+/// Acts on a completion. Returns false if the job, now advanced, must be submitted again.
+bool DiskQueue::settle(Job& job) {
+  const auto moved = static_cast<std::size_t>(std::max<std::int64_t>(job.result, 0));
+  (job.direction == Direction::read ? bytes_read_ : bytes_written_) += moved;
+  if (moved + job.optional_tail >= job.size) {
+    job.join->arrive(nullptr);
+    return true;
+  }
+  // Direct I/O can go on only from a block boundary.
+  const std::size_t progress = job.file->is_direct() ? round_down(moved) : moved;
+  if (progress > 0) {
+    job.offset += progress;
+    job.data += progress;
+    job.size -= progress;
+    job.retries = 0;
+    return false;
+  }
+  const bool may_pass = job.result == -EINTR || job.result == -EAGAIN || moved > 0;
+  if (may_pass && ++job.retries < most_retries) {
+    if (job.result == -EAGAIN) std::this_thread::sleep_for(std::chrono::microseconds(job.retries));
+    return false;
+  }
+  job.join->arrive(std::make_exception_ptr(job.failure()));
+  return true;
+}
+
+}  // namespace swapline::aio

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "aio/async/completion.hpp"
+#include "aio/backends/backend.hpp"
+
+namespace swapline::aio {
+
+/// A range of a file and its memory. For a direct file, all of it is aligned to blocks.
+struct FileRange {
+  const File* file;
+  std::uint64_t offset;
+  std::byte* data;
+  std::size_t size;
+  std::size_t optional_tail = 0;  // Bytes at the end that a read may find missing.
+};
+
+/// Feeds a backend from one thread of its own, since the kernel may cancel the requests of a thread
+/// that exits. Checks every completion, and finishes short and interrupted transfers. Thread-safe.
+class DiskQueue {
+ public:
+  static constexpr std::size_t largest_request = 4_MiB;
+
+  DiskQueue(const IoOptions& options, std::span<std::byte> pool, Workers& workers);
+  DiskQueue(const DiskQueue&) = delete;
+  DiskQueue& operator=(const DiskQueue&) = delete;
+  ~DiskQueue();
+
+  /// Moves the whole range, or throws.
+  Task transfer(Direction direction, FileRange range);
+
+  Backend& backend() { return *backend_; }
+  const IoReport& report() const { return report_; }
+  unsigned depth() const { return depth_; }
+  std::uint64_t bytes_moved(Direction direction) const {
+    return direction == Direction::read ? bytes_read_ : bytes_written_;
+  }
+
+ private:
+  struct Job;
+
+  class Doorbell {
+   public:
+    Doorbell();
+    Doorbell(const Doorbell&) = delete;
+    Doorbell& operator=(const Doorbell&) = delete;
+    ~Doorbell();
+    int descriptor() const { return descriptor_; }
+
+   private:
+    int descriptor_;
+  };
+
+  void serve();
+  bool settle(Job& job);
+
+  Workers& workers_;
+  unsigned depth_;
+  Doorbell doorbell_;
+  IoReport report_;
+  std::unique_ptr<Backend> backend_;
+  std::atomic<std::uint64_t> bytes_read_ = 0;
+  std::atomic<std::uint64_t> bytes_written_ = 0;
+
+  std::mutex mutex_;
+  std::deque<Request*> waiting_;
+  bool asleep_ = false;
+  bool stopping_ = false;
+  std::jthread thread_;
+};
+
+}  // namespace swapline::aio

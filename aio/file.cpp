@@ -1,0 +1,64 @@
+#include "aio/file.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <thread>
+
+#include "aio/fail.hpp"
+#include "aio/fork.hpp"
+
+namespace swapline::aio {
+namespace {
+
+struct stat status_of(const File& file) {
+  struct stat status {};
+  if (::fstat(file.descriptor(), &status) != 0) throw system_error(errno, "examine", file.path());
+  return status;
+}
+
+}  // namespace
+
+File::File(std::filesystem::path path, int flags) : path_(std::move(path)) {
+  constexpr mode_t mode = 0666;
+  descriptor_ = static_cast<int>(
+      TEMP_FAILURE_RETRY(::open(path_.c_str(), (flags & ~O_DIRECT) | O_CLOEXEC, mode)));
+  if (descriptor_ < 0) throw system_error(errno, "open", path_);
+  // Set afterwards, because an open that rejects O_DIRECT has already created the file.
+  direct_ = (flags & O_DIRECT) != 0 && ::fcntl(descriptor_, F_SETFL, O_DIRECT) == 0;
+}
+
+File::File(File&& other) noexcept
+    : path_(std::move(other.path_)),
+      descriptor_(std::exchange(other.descriptor_, -1)),
+      direct_(other.direct_),
+      locked_(std::exchange(other.locked_, false)) {}
+
+File::~File() {
+  if (locked_) {
+    // Closing is not enough: a child forked a moment ago may not have closed its copy yet.
+    ::flock(descriptor_, LOCK_UN);
+    keep_in_children(descriptor_);
+  }
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+std::uint64_t File::size() const { return status_of(*this).st_size; }
+
+bool File::is_deleted() const { return status_of(*this).st_nlink == 0; }
+
+bool File::lock(LockKind kind, std::chrono::milliseconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  while (::flock(descriptor_, (kind == LockKind::shared ? LOCK_SH : LOCK_EX) | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK && errno != EINTR) throw system_error(errno, "lock", path_);
+    if (std::chrono::steady_clock::now() >= deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  if (!std::exchange(locked_, true)) close_in_children(descriptor_);
+  return true;
+}
+
+}  // namespace swapline::aio

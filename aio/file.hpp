@@ -1,0 +1,38 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace swapline::aio {
+
+enum class LockKind { shared, exclusive };
+
+/// An open file or directory that knows its path.
+class File {
+ public:
+  /// `flags` are those of open(2). O_DIRECT is dropped where the file system rejects it.
+  File(std::filesystem::path path, int flags);
+  File(File&& other) noexcept;
+  File& operator=(File&&) = delete;
+  ~File();
+
+  int descriptor() const { return descriptor_; }
+  const std::filesystem::path& path() const { return path_; }
+  bool is_direct() const { return direct_; }
+
+  std::uint64_t size() const;
+  bool is_deleted() const;
+
+  /// Takes an advisory lock that forked children drop. False if it stays held for `patience`.
+  bool lock(LockKind kind, std::chrono::milliseconds patience = {});
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+  bool direct_ = false;
+  bool locked_ = false;
+};
+
+}  // namespace swapline::aio
