@@ -1,0 +1,112 @@
+#include "swapper/store/directory.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "aio/fail.hpp"
+
+namespace swapline::store {
+
+namespace fs = std::filesystem;
+
+std::string ManifestFile::name() const {
+  static constexpr std::array<std::string_view, 3> prefixes = {"checkpoint", "live", "retired"};
+  return fmt::format("{}-{:08}.manifest", prefixes.at(static_cast<std::size_t>(kind)), number);
+}
+
+std::vector<fs::directory_entry> list_directory(const fs::path& directory) {
+  std::vector<fs::directory_entry> entries;
+  std::error_code error;
+  for (fs::directory_iterator next(directory, error); next != end(next); next.increment(error)) {
+    entries.push_back(*next);
+  }
+  if (error && error != std::errc::no_such_file_or_directory) {
+    throw system_error(error.value(), "list", directory);
+  }
+  return entries;
+}
+
+std::vector<ManifestFile> list_manifests(const fs::path& directory) {
+  std::vector<ManifestFile> found;
+  for (const fs::directory_entry& entry : list_directory(directory)) {
+    const std::string name = entry.path().filename();
+    std::uint64_t number = 0;
+    std::from_chars(name.data() + (name.find('-') + 1), name.data() + name.size(), number);
+    for (const auto kind : {ManifestKind::checkpoint, ManifestKind::live, ManifestKind::retired}) {
+      if (const ManifestFile file{kind, number}; file.name() == name) found.push_back(file);
+    }
+  }
+  std::ranges::sort(found, {}, &ManifestFile::number);
+  return found;
+}
+
+bool file_exists(const fs::path& path) {
+  std::error_code error;
+  const bool exists = fs::exists(path, error);
+  if (error) throw system_error(error.value(), "examine", path);
+  return exists;
+}
+
+void make_directory(aio::Engine& engine, const fs::path& path, bool durable) {
+  fs::path prefix;
+  for (const fs::path& part : path) {
+    const fs::path parent = prefix;
+    prefix /= part;
+    std::error_code error;
+    const bool created = !fs::is_directory(prefix, error) && fs::create_directory(prefix, error);
+    if (error) throw system_error(error.value(), "create the directory", prefix);
+    if (created && durable) sync_directory(engine, parent);
+  }
+}
+
+void sync_file(aio::Engine& engine, const aio::File& file) {
+  const int error = engine.disk.backend().sync(file);
+  if (error == 0) return;
+  // Never `no_space`: what a failed sync leaves behind is unknown, so it cannot be retried.
+  const Error cause = system_error(error, "sync", file.path());
+  throw Error(ErrorCode::io, cause.what(), {.system_errno = error, .file = file.path()});
+}
+
+void sync_directory(aio::Engine& engine, const fs::path& directory) {
+  sync_file(engine, aio::File(directory, O_RDONLY | O_DIRECTORY));
+}
+
+void rename_file(aio::Engine& engine, const fs::path& from, const fs::path& to) {
+  if (const int error = engine.disk.backend().rename(from, to))
+    throw system_error(error, "create", to);
+}
+
+void remove_file(aio::Engine& engine, const fs::path& path) {
+  const int error = engine.disk.backend().remove(path);
+  if (error != 0 && error != ENOENT) throw system_error(error, "remove", path);
+}
+
+std::string read_start(aio::Engine& engine, const aio::File& file, std::uint64_t size) {
+  std::string bytes(size, '\0');
+  aio::run_blocking(engine.disk.transfer(
+      Direction::read, {&file, 0, reinterpret_cast<std::byte*>(bytes.data()), bytes.size()}));
+  return bytes;
+}
+
+void publish_file(aio::Engine& engine, const fs::path& path, std::string_view bytes, bool durable) {
+  // Two names, as a step may publish while a checkpoint is being written.
+  const fs::path draft = path.parent_path() / (durable ? draft_name : live_draft_name);
+  try {
+    // A new file, not a truncated one: a dead writer's last request may still reach the old one.
+    remove_file(engine, draft);
+    const aio::File file(draft, O_WRONLY | O_CREAT | O_EXCL);
+    aio::run_blocking(engine.disk.transfer(Direction::write,
+                                           {&file, 0, aio::as_source(bytes.data()), bytes.size()}));
+    if (durable) sync_file(engine, file);
+    rename_file(engine, draft, path);
+  } catch (const Error&) {
+    engine.disk.backend().remove(draft);
+    throw;
+  }
+  if (durable) sync_directory(engine, path.parent_path());
+}
+
+}  // namespace swapline::store

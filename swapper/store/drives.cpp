@@ -1,0 +1,132 @@
+#include "swapper/store/drives.hpp"
+
+#include <fcntl.h>
+
+#include <cmath>
+
+#include "aio/fail.hpp"
+#include "swapper/store/checksum.hpp"
+#include "swapper/store/directory.hpp"
+#include "swapper/store/drive_set.hpp"
+
+namespace swapline::store {
+namespace {
+
+using namespace std::chrono_literals;
+
+void lock_for_writing(aio::File& file, std::chrono::milliseconds patience) {
+  if (file.lock(aio::LockKind::exclusive, patience)) return;
+  throw file_error(ErrorCode::locked, file.path().parent_path(),
+                   "is locked: another writer has this store open");
+}
+
+}  // namespace
+
+void RateMeter::begin() {
+  const std::lock_guard lock(mutex_);
+  if (outstanding_++ == 0) last_event_ = std::chrono::steady_clock::now();
+}
+
+void RateMeter::end(std::uint64_t bytes) {
+  constexpr double memory_seconds = 2;
+  const std::lock_guard lock(mutex_);
+  const auto now = std::chrono::steady_clock::now();
+  const double busy = std::chrono::duration<double>(now - std::exchange(last_event_, now)).count();
+  const double kept = std::exp(-busy / memory_seconds);
+  bytes_ = bytes_ * kept + static_cast<double>(bytes);
+  seconds_ = seconds_ * kept + busy;
+  --outstanding_;
+}
+
+double RateMeter::bytes_per_second() const {
+  const std::lock_guard lock(mutex_);
+  return bytes_ / seconds_;
+}
+
+Drives::Drives(aio::Engine& engine, const std::vector<std::filesystem::path>& directories,
+               Access access)
+    : engine_(engine) {
+  const bool writing = access != Access::read;
+  if (access == Access::write)
+    identify_drives(engine, directories, access);  // Creates no lock file.
+  for (const auto& directory : writing ? directories : std::vector<std::filesystem::path>()) {
+    lock_for_writing(locks_.emplace_back(directory / lock_name, O_RDWR | O_CREAT), 1s);
+  }
+  const DriveSet found = identify_drives(engine, directories, access);
+  store_id_ = found.store_id;
+  for (const auto& directory : found.directories) {
+    aio::File file(directory / data_name, (writing ? O_RDWR : O_RDONLY) | O_DIRECT);
+    // A killed writer's requests hold this lock until they have landed. They must land before any
+    // block that they aim at is used again.
+    if (writing) lock_for_writing(file, 60s);
+    drives_.push_back(std::make_unique<Drive>(std::move(file)));
+  }
+  for (const auto& drive : drives_) engine_.disk.backend().attach(drive->file);
+}
+
+Drives::~Drives() {
+  for (const auto& drive : drives_) engine_.disk.backend().detach(drive->file);
+}
+
+std::vector<std::string> Drives::paths() const {
+  std::vector<std::string> paths;
+  for (const auto& drive : drives_) paths.push_back(drive->file.path().parent_path());
+  return paths;
+}
+
+Manifest Drives::read_manifest(const aio::File& manifest, const AdoptExtent& adopt) const {
+  Manifest decoded = read_manifest_file(engine_, manifest, adopt);
+  if (decoded.store_id != store_id_ || decoded.drive_paths.size() != count()) {
+    throw file_error(ErrorCode::corrupt, manifest.path(), "belongs to another store");
+  }
+  return decoded;
+}
+
+aio::Task Drives::transfer(Direction direction, std::size_t drive, std::uint64_t offset,
+                           std::span<std::byte> memory, std::size_t optional_tail) {
+  Drive& target = *drives_[drive];
+  const aio::FileRange range{&target.file, offset, memory.data(), memory.size(), optional_tail};
+  target.meter.begin();
+  try {
+    co_await engine_.disk.transfer(direction, range);
+  } catch (...) {
+    target.meter.end(0);
+    throw;
+  }
+  target.meter.end(memory.size());
+}
+
+aio::Task Drives::read(ExtentRef extent, std::byte* memory) {
+  const std::span blocks(memory, round_up(extent->size));
+  co_await transfer(Direction::read, extent->drive, extent->offset, blocks,
+                    blocks.size() - extent->size);
+  verify(*extent, memory);
+}
+
+void Drives::verify(const Location& location, const std::byte* data) const {
+  if (checksum_of(data, location.size) == location.checksum) return;
+  throw file_error(ErrorCode::corrupt, file(location.drive).path(),
+                   fmt::format("is damaged: the {} bytes at offset {} fail their checksum",
+                               location.size, location.offset));
+}
+
+void Drives::require_present(const Location& location) const {
+  const Drive& drive = *drives_[location.drive];
+  if (location.end() <= drive.size_at_open || location.end() <= drive.file.size()) return;
+  throw file_error(ErrorCode::corrupt, drive.file.path(),
+                   fmt::format("is truncated: it ends before byte {}", location.end()));
+}
+
+Capability Drives::direct_io() const {
+  for (const auto& drive : drives_) {
+    if (drive->file.is_direct()) continue;
+    return {
+        "direct I/O", false,
+        fmt::format("the file system of {} rejects O_DIRECT, so data passes through the page cache",
+                    in_quotes(drive->file.path().native())),
+        "use a directory on a local ext4 or XFS file system"};
+  }
+  return {"direct I/O", true, "O_DIRECT on every drive"};
+}
+
+}  // namespace swapline::store

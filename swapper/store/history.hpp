@@ -1,0 +1,86 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <mutex>
+#include <optional>
+
+#include "swapper/store/directory.hpp"
+#include "swapper/store/space.hpp"
+
+namespace swapline::store {
+
+/// The manifests on disk, and the extents that they keep alive. One thread at a time calls it.
+///
+/// Invariants:
+/// - A checkpoint appears only after its data is synced, and counts only once its name is synced.
+/// - A manifest's extents are let go only after its file is gone (for a checkpoint: durably gone),
+///   and its file goes only while no reader holds a lock on it.
+/// - After a failed sync nothing more is published or retired.
+class History {
+ public:
+  /// Reads every manifest, and starts `space` around them. Changes no file if that fails.
+  History(aio::Engine& engine, Drives& drives, Space& space, bool durable, Retention keep);
+  History(const History&) = delete;
+  History& operator=(const History&) = delete;
+  ~History();
+
+  /// The state to go on from, once. Throws if the newest checkpoint is damaged.
+  Manifest take_newest();
+
+  /// Shows the current state to readers, without syncing.
+  void publish(Manifest manifest);
+
+  /// Throws unless a checkpoint with these options can be taken.
+  void validate(const CheckpointOptions& options) const;
+  /// Waits for the checkpoint before, then makes this one durable in the background.
+  Transfer checkpoint(Manifest manifest, const CheckpointOptions& options);
+
+  std::vector<CheckpointInfo> checkpoints();
+  Manifest load(const CheckpointId& id);
+  void remove(const CheckpointId& id);
+  void remove_after(std::uint64_t number);
+
+  /// Waits for the checkpoint in flight, and throws a failure that is lasting or unseen.
+  void settle();
+  /// The same without the wait. Any thread may call this.
+  void rethrow_failure();
+
+  bool is_durable() const { return durable_; }
+  std::uint64_t lifetime_bytes_written() const;
+
+ private:
+  struct Entry {
+    ManifestFile file;
+    CheckpointInfo info;
+    std::vector<ExtentRef> extents{};
+    bool doomed = false;
+  };
+
+  void load_all();
+  Entry& find(const CheckpointId& id);
+  Entry stamp(Manifest& manifest, ManifestKind kind);
+  aio::Task make_durable(Entry entry, std::string bytes);
+  void apply_retention(const Entry& newest);
+  void retire_doomed();
+  void remember_failure();
+
+  aio::Engine& engine_;
+  Drives& drives_;
+  Space& space_;
+  bool durable_;
+  Retention keep_;
+  std::uint64_t next_number_ = 0;
+  std::uint64_t written_before_ = 0;
+  std::optional<Manifest> newest_;
+  std::exception_ptr newest_damage_;
+
+  std::mutex mutex_;  // Guards these two against the background thread.
+  std::list<Entry> entries_;
+  std::exception_ptr failure_;
+
+  aio::Workers background_;
+  aio::Operations operations_;
+};
+
+}  // namespace swapline::store

@@ -1,0 +1,217 @@
+#include "swapper/store/piece_io.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "aio/fail.hpp"
+#include "swapper/store/checksum.hpp"
+
+namespace swapline::store {
+namespace {
+
+// Reading over a gap this small costs less than a request of its own.
+constexpr std::uint64_t largest_gap = 32_KiB;
+
+// While this many short writes are in flight, further small pieces wait and gather.
+constexpr std::size_t most_short_writes = 2;
+
+/// Where a piece goes in a run that has `used` bytes so far.
+std::uint64_t packed_offset(std::uint64_t used, const Piece& piece) {
+  return piece.size % block_bytes == 0 ? round_up(used) : used;
+}
+
+/// Whether the pieces lie in memory just as they do on disk, with nothing between them.
+bool is_contiguous(std::span<const Piece> pieces, std::uint64_t span) {
+  const std::byte* next = pieces.front().memory;
+  for (const Piece& piece : pieces) {
+    if (piece.memory != next || (piece.source != nullptr && piece.size != piece.source->size)) {
+      return false;
+    }
+    next += piece.size;
+  }
+  return next == pieces.front().memory + span;
+}
+
+std::exception_ptr naming(const std::exception_ptr& error, const Piece& piece) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const Error& cause) {
+    return std::make_exception_ptr(cause.concerning(*piece.id));
+  } catch (...) {
+    return error;
+  }
+}
+
+}  // namespace
+
+PieceIo::PieceIo(aio::Engine& engine, Drives& drives, Space* space)
+    : engine_(engine), drives_(drives), space_(space), reads_(drives.count()) {}
+
+aio::Task PieceIo::read(std::vector<Piece> pieces, Urgency urgency) {
+  const auto position = [](const Piece& piece) { return piece.source->offset; };
+  if (!std::ranges::is_sorted(pieces, {}, position)) std::ranges::sort(pieces, {}, position);
+  aio::Join join(engine_.workers);
+  join.expect(pieces.size());
+  {
+    const std::lock_guard lock(mutex_);
+    for (Piece& piece : pieces) {
+      piece.join = &join;
+      Queue& queue = reads_[piece.source->drive];
+      (urgency == Urgency::demand ? queue.demand : queue.ahead).push_back(piece);
+    }
+    for (Queue& queue : reads_) dispatch(queue);
+  }
+  co_await join;
+}
+
+aio::Task PieceIo::write(std::vector<Piece> pieces) {
+  aio::Join join(engine_.workers);
+  join.expect(pieces.size());
+  {
+    const std::lock_guard lock(mutex_);
+    for (Piece& piece : pieces) {
+      piece.join = &join;
+      writes_.demand.push_back(piece);
+      writes_.bytes_waiting += piece.size;
+    }
+    dispatch(writes_);
+  }
+  co_await join;
+}
+
+void PieceIo::dispatch(Queue& queue) {
+  const bool writing = &queue == &writes_;
+  const std::uint64_t window = engine_.pool.staging_size() / (writing ? 1 : reads_.size());
+  while (queue.runs_in_flight < engine_.disk.depth() && queue.bytes_in_flight < window) {
+    // Reading ahead leaves half of the window to demands.
+    const bool may_read_ahead = !queue.ahead.empty() && queue.bytes_in_flight < window / 2;
+    if (queue.demand.empty() && !may_read_ahead) return;
+    const bool would_be_short = writing && queue.bytes_waiting < piece_bytes / 4;
+    if (would_be_short && queue.short_runs_in_flight >= most_short_writes) return;
+    Run run = writing ? take_write_run(queue) : take_read_run(queue);
+    run.is_short = would_be_short;
+    queue.runs_in_flight += 1;
+    queue.short_runs_in_flight += run.is_short ? 1 : 0;
+    queue.bytes_in_flight += run.bytes;
+    perform(queue, std::move(run));
+  }
+}
+
+PieceIo::Run PieceIo::take_read_run(Queue& queue) const {
+  std::deque<Piece>& waiting = queue.demand.empty() ? queue.ahead : queue.demand;
+  const std::uint64_t start = round_down(waiting.front().source->offset);
+  std::uint64_t end = start;
+  Run run;
+  for (; !waiting.empty(); waiting.pop_front()) {
+    const Location& next = *waiting.front().source;
+    const bool joins = next.offset >= end && next.offset - end <= largest_gap &&
+                       next.end() - start <= engine_.run_size();
+    if (!joins && !run.pieces.empty()) break;
+    run.pieces.push_back(waiting.front());
+    end = next.end();
+  }
+  run.bytes = round_up(end - start);
+  return run;
+}
+
+PieceIo::Run PieceIo::take_write_run(Queue& queue) const {
+  Run run;
+  for (; !queue.demand.empty(); queue.demand.pop_front()) {
+    const Piece& next = queue.demand.front();
+    const std::uint64_t end = packed_offset(run.bytes, next) + next.size;
+    if (end > engine_.run_size()) break;
+    run.pieces.push_back(next);
+    run.bytes = end;
+    queue.bytes_waiting -= next.size;
+  }
+  run.backlog = queue.bytes_waiting;
+  return run;
+}
+
+aio::Detached PieceIo::perform(Queue& queue, Run run) {
+  co_await engine_.workers.enter();
+  run.errors.resize(run.pieces.size());
+  try {
+    aio::Task work = &queue == &writes_ ? write_run(run) : read_run(run);
+    co_await work;
+  } catch (...) {
+    std::ranges::fill(run.errors, std::current_exception());
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    queue.runs_in_flight -= 1;
+    queue.short_runs_in_flight -= run.is_short ? 1 : 0;
+    queue.bytes_in_flight -= run.bytes;
+    dispatch(queue);
+  }
+  // Last, because the store may be closed as soon as its pieces are done.
+  for (std::size_t index = 0; index < run.pieces.size(); ++index) {
+    const Piece& piece = run.pieces[index];
+    piece.join->arrive(run.errors[index] ? naming(run.errors[index], piece) : nullptr);
+  }
+}
+
+aio::Task PieceIo::read_run(Run& run) {
+  const Piece& first = run.pieces.front();
+  const std::uint64_t start = round_down(first.source->offset);
+  const bool in_place =
+      is_contiguous(run.pieces, run.bytes) && engine_.reaches_directly(first.memory, run.bytes);
+  const aio::Lease staging = co_await engine_.pool.stage(in_place ? 0 : run.bytes);
+  const std::span blocks(in_place ? first.memory : staging.data(), run.bytes);
+  co_await drives_.transfer(Direction::read, first.source->drive, start, blocks,
+                            start + run.bytes - run.pieces.back().source->end());
+  for (std::size_t index = 0; index < run.pieces.size(); ++index) {
+    const Piece& piece = run.pieces[index];
+    const std::byte* data = blocks.data() + (piece.source->offset - start);
+    try {
+      drives_.verify(*piece.source, data);
+      if (!in_place) std::memcpy(piece.memory, data + piece.skip, piece.size);
+    } catch (const Error&) {
+      run.errors[index] = std::current_exception();
+    }
+  }
+}
+
+aio::Task PieceIo::write_run(Run& run) {
+  for (std::span<const Piece> left = run.pieces; !left.empty();) {
+    std::uint64_t size = 0;
+    for (const Piece& piece : left) size = packed_offset(size, piece) + piece.size;
+    Reservation place = space_->reserve(size, left.front().size, run.backlog);
+    std::size_t fitting = 0;
+    for (std::uint64_t used = 0; fitting < left.size(); ++fitting) {
+      used = packed_offset(used, left[fitting]) + left[fitting].size;
+      if (used > place.size()) break;
+    }
+    co_await write_packed(left.first(fitting), place);
+    left = left.subspan(fitting);
+  }
+}
+
+aio::Task PieceIo::write_packed(std::span<const Piece> pieces, Reservation& place) {
+  const bool in_place = is_contiguous(pieces, place.size()) &&
+                        engine_.reaches_directly(pieces.front().memory, place.size());
+  const aio::Lease staging = co_await engine_.pool.stage(in_place ? 0 : place.size());
+  std::byte* const memory = in_place ? pieces.front().memory : staging.data();
+
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> offsets_and_checksums;
+  offsets_and_checksums.reserve(pieces.size());
+  std::uint64_t used = 0;
+  for (const Piece& piece : pieces) {
+    const std::uint64_t offset = packed_offset(used, piece);
+    if (!in_place) {
+      std::memset(memory + used, 0, offset - used);
+      std::memcpy(memory + offset, piece.memory, piece.size);
+    }
+    offsets_and_checksums.emplace_back(offset, checksum_of(memory + offset, piece.size));
+    used = offset + piece.size;
+  }
+  const std::span blocks(memory, round_up(used));
+  std::ranges::fill(blocks.subspan(used), std::byte{0});
+  co_await drives_.transfer(Direction::write, place.drive(), place.offset(), blocks);
+  for (std::size_t index = 0; index < pieces.size(); ++index) {
+    const auto [offset, checksum] = offsets_and_checksums[index];
+    *pieces[index].written = place.keep(offset, pieces[index].size, checksum);
+  }
+}
+
+}  // namespace swapline::store
