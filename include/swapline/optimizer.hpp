@@ -1,0 +1,169 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "swapline/rules.hpp"
+#include "swapline/store.hpp"
+#include "swapline/swap_info.hpp"
+
+namespace swapline {
+
+/// Dynamic loss scaling, as torch's GradScaler does it.
+struct LossScaling {
+  double initial = 65536;
+  double growth = 2;
+  double backoff = 0.5;
+  std::uint64_t growth_interval = 2000;
+};
+
+struct SwapperOptions {
+  std::vector<std::filesystem::path> paths;  // One directory for each drive, in any order.
+  std::uint64_t memory = default_memory;     // What transfers do not need caches state.
+  /// If false, the state lives in a private subdirectory of each path, removed on close.
+  bool durable = false;
+  Retention keep{};
+  std::optional<LossScaling> loss_scaling{};
+  IoOptions io{};
+
+  // Neither of these changes any result, and 0 chooses well.
+  std::uint64_t tile_elements = 0;  // A multiple of 1024.
+  unsigned log_length = 0;          // Steps from one snapshot of a tile to the next, up to 16.
+};
+
+struct ParameterOptions {
+  std::size_t group = 0;
+  /// f32, bf16 or f16. By default the weights' own type, or bf16 for f8_e4m3 weights.
+  std::optional<DType> gradient_type{};
+  float scale = 1;  // Only for f8_e4m3 weights.
+};
+
+/// One parameter of a flat partition, or a rank's slice of one.
+struct FlatMember {
+  TensorView weights;  // If its `data` is null, the weights live in the store, as with `declare`.
+  std::optional<SwapId> id{};
+  std::optional<Shape> whole_shape{};  // For a slice, with the index of its `first` element.
+  std::uint64_t first = 0;
+  std::optional<DType> gradient_type{};
+  float scale = 1;
+};
+
+struct StepOptions {
+  std::optional<double> max_grad_norm{};
+  /// What the loss was multiplied by, if the caller scales it rather than `loss_scaling`.
+  double loss_scale = 1;
+  /// Given this rank's sum of squared gradients, returns the sum over all ranks.
+  std::function<double(double)> sum_over_ranks{};
+};
+
+struct StepResult {
+  bool applied = false;         // False if a gradient was not finite; then nothing has changed.
+  double grad_norm = 0;         // Unscaled, and before clipping.
+  std::string non_finite_id{};  // The first such parameter on this rank.
+};
+
+struct Resumed {
+  CheckpointInfo checkpoint;
+  std::string extra;
+};
+
+/// Host fp32 memory for one state field of a parameter or a partition, from element `first`.
+struct StateItem {
+  SwapId id;
+  std::string field;
+  std::span<float> values;
+  std::uint64_t first = 0;
+};
+
+/// An element-wise optimizer whose state lives on disk. One thread at a time may call it.
+///
+/// The results are those of the same rule run in RAM, bit for bit. Bad input is refused before
+/// anything changes. After an update or a sync has failed, every call throws that first error, and
+/// the last checkpoint stays whole.
+class OptimizerSwapper {
+ public:
+  /// `rule` is that of group 0.
+  OptimizerSwapper(const SwapperOptions& options, Rule rule);
+
+  std::size_t add_group(Rule rule);
+  /// A group's hyperparameters, to be changed between steps: `rule<AdamW>().lr = 3e-4`.
+  template <class R>
+  R& rule(std::size_t group = 0) {
+    return rule_of(group).as<R>();
+  }
+  Rule& rule_of(std::size_t group);
+
+  /// Registers weights, which the caller keeps alive and each step rewrites. Changes that the
+  /// caller makes to them win. The same memory under a second ID is one tied parameter.
+  SwapId add(const SwapId& id, const TensorView& weights, const ParameterOptions& options = {});
+  SwapId add(const TensorView& weights, const ParameterOptions& options = {});
+  /// Registers a parameter whose weights live in the store. They start as zeros.
+  SwapId declare(const SwapId& id, DType dtype, const Shape& shape,
+                 const ParameterOptions& options = {});
+  /// The ID stands for all of the members, end to end, wherever an ID is taken.
+  SwapId add_flat_partition(std::size_t group, std::span<const FlatMember> members,
+                            unsigned rank = 0);
+
+  /// Call it once all is registered. If the store has a checkpoint, this checks the layout against
+  /// it and restores everything, weights included; until then such a store takes no other call.
+  std::optional<Resumed> resume();
+
+  /// Lends a whole gradient, of the parameter's gradient type, until the next `step` returns.
+  void set_gradient(const SwapId& id, const ConstTensorView& gradient);
+  /// Adds a gradient, or a piece of one from element `first`, to a sum that the swapper keeps: in
+  /// memory if there is room, else on disk. The caller's memory is free when this returns.
+  void accumulate_gradient(const SwapId& id, const ConstTensorView& gradient,
+                           std::uint64_t first = 0);
+  void clear_gradients();
+
+  /// Updates the parameters that have a gradient, leaves the others untouched, and clears the
+  /// gradients. If it is refused, or finds the disk full, nothing has changed and they stay.
+  StepResult step(const StepOptions& options = {});
+  std::uint64_t steps_done() const;
+  double loss_scale() const;  // What to multiply the next loss by; 1 without `loss_scaling`.
+
+  /// Saves the state and the weights as they are now, but no pending gradient. It becomes durable
+  /// in the background, while training goes on.
+  Transfer checkpoint(const CheckpointOptions& options = {});
+  std::vector<CheckpointInfo> checkpoints() const;  // Oldest first.
+  /// Like `resume`, at any time, from a given checkpoint. Deletes those after it.
+  Resumed roll_back(const CheckpointId& checkpoint);
+  void delete_checkpoint(const CheckpointId& checkpoint);
+
+  /// For weights that live in the store. `initialize` asks `fill` for a few MiB at a time.
+  void initialize(const SwapId& id,
+                  const std::function<void(std::uint64_t first, const TensorView& piece)>& fill);
+  void write_weights(const SwapId& id, const ConstTensorView& values, std::uint64_t first = 0);
+  Transfer read_weights(const SwapId& id, const TensorView& out, std::uint64_t first = 0);
+
+  /// For moving state in and out. Tiles are visited once for each call, so batch small parameters.
+  void read_state(std::span<const StateItem> items);
+  void write_state(std::span<const StateItem> items);
+  void set_steps(const SwapId& id, std::uint64_t steps);
+  void set_steps_done(std::uint64_t steps);
+  /// Goes with new f8_e4m3 weights from outside. Steps may change the scale too; see `info`.
+  void set_scale(const SwapId& id, float scale);
+
+  /// Whole tensors, for optimizers such as Muon, in the same budget and the same checkpoints.
+  Tensors& tensors();
+
+  SwapInfo info(const SwapId& id) const;
+  Stats stats() const;
+  IoReport report() const;
+  std::vector<std::filesystem::path> directories() const;  // A scratch store's own, for inspection.
+
+  /// Waits for the last checkpoint and lets go of the files. It takes no checkpoint. Destruction
+  /// does the same, but cannot report an error.
+  void close();
+
+ private:
+  class Impl;
+  Impl& opened() const;
+
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace swapline

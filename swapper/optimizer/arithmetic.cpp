@@ -1,0 +1,150 @@
+#include "swapper/optimizer/arithmetic.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "swapper/rules/formats.hpp"
+#include "swapper/rules/vector_target.hpp"
+#include "swapper/store/checksum.hpp"
+
+namespace swapline::optimizer {
+namespace {
+
+constexpr std::size_t block_elements = 512;
+
+struct alignas(64) Scratch : std::array<float, block_elements> {};
+
+}  // namespace
+
+TileArithmetic::TileArithmetic(const Tile& tile, const RuleKernel& kernel, float* state,
+                               std::span<const std::byte* const> logs)
+    : tile_(tile),
+      loop_(rules::for_this_cpu(kernel.loops)),
+      weights_(rules::codec_of(tile.format.weights)),
+      gradients_(rules::codec_of(tile.format.gradient)),
+      state_(state),
+      logs_(logs) {}
+
+RuleBlock TileArithmetic::block_at(std::size_t offset, std::size_t count) const {
+  RuleBlock block{count, state_ + offset, nullptr, {}};
+  const std::size_t first_field = tile_.has_master ? 1 : 0;
+  for (std::size_t field = 0; field < tile_.field_count; ++field) {
+    block.state[field] = state_ + (first_field + field) * tile_.count + offset;
+  }
+  return block;
+}
+
+const float* TileArithmetic::gradients_of(const std::byte* raw, std::size_t count, float scale,
+                                          float* scratch) const {
+  if (tile_.format.gradient == DType::f32 && scale == 1) return reinterpret_cast<const float*>(raw);
+  gradients_.decode(raw, scratch, count, scale);
+  return scratch;
+}
+
+void TileArithmetic::replay_block(std::size_t segment, std::size_t offset, RuleBlock& block,
+                                  float* scratch) const {
+  for (std::size_t index = 0; index < logs_.size(); ++index) {
+    const LogEntry& entry = tile_.log[index];
+    if (!entry.scalars[segment]) continue;
+    block.gradients = gradients_of(logs_[index] + offset * gradients_.element_bytes, block.count,
+                                   entry.gradient_scale, scratch);
+    loop_(nullptr, *entry.scalars[segment], block);
+  }
+}
+
+void TileArithmetic::replay(std::size_t segment) const {
+  if (logs_.empty()) return;
+  const Segment& span = tile_.segments[segment];
+  Scratch scratch;
+  for (std::size_t at = 0; at < span.count; at += block_elements) {
+    RuleBlock block = block_at(span.offset + at, std::min(block_elements, span.count - at));
+    replay_block(segment, span.offset + at, block, scratch.data());
+  }
+}
+
+SegmentOutcome TileArithmetic::replay_and_update(std::size_t segment,
+                                                 const SegmentStep& step) const {
+  const Segment& span = tile_.segments[segment];
+  SegmentOutcome outcome;
+  Scratch scratch;
+  for (std::size_t at = 0; at < span.count; at += block_elements) {
+    RuleBlock block = block_at(span.offset + at, std::min(block_elements, span.count - at));
+    std::byte* const live = step.weights + at * weights_.element_bytes;
+    replay_block(segment, span.offset + at, block, scratch.data());
+    if (!tile_.has_master) {
+      block.weights = reinterpret_cast<float*>(live);
+    } else if (step.weights_are_current) {
+      outcome.adopted |= weights_.adopt(live, block.weights, block.count, step.weight_scale);
+    }
+    block.gradients = gradients_of(step.gradient + at * gradients_.element_bytes, block.count,
+                                   step.gradient_scale, scratch.data());
+    loop_(step.rule, *step.scalars, block);
+    if (tile_.has_master) weights_.encode(block.weights, live, block.count, step.weight_scale);
+    if (tile_.format.weights == DType::f8_e4m3) {
+      outcome.largest =
+          std::max(outcome.largest, rules::largest_finite(block.weights, block.count));
+    }
+  }
+  return outcome;
+}
+
+void TileArithmetic::widen_weights(std::size_t segment, const std::byte* weights,
+                                   float scale) const {
+  const Segment& span = tile_.segments[segment];
+  weights_.decode(weights, state_ + span.offset, span.count, scale);
+}
+
+void TileArithmetic::round_master(std::size_t segment, std::byte* weights, float scale) const {
+  const Segment& span = tile_.segments[segment];
+  weights_.encode(state_ + span.offset, weights, span.count, scale);
+}
+
+std::uint64_t digest_of(const std::byte* weights, std::size_t bytes, float scale) {
+  return store::checksum_of(weights, bytes) + std::bit_cast<std::uint32_t>(scale);
+}
+
+void measure(const Tile& tile, const Segment& segment, const std::byte* gradient,
+             GradientNorm& norm) {
+  const rules::Codec codec = rules::codec_of(tile.format.gradient);
+  for (std::uint32_t at = 0; at < segment.count; at += cut_alignment) {
+    norm.squares.add(codec.sum_squares(gradient + at * codec.element_bytes,
+                                       std::min(cut_alignment, segment.count - at)));
+  }
+  if (!norm.squares.is_finite() && !norm.non_finite_parameter) {
+    norm.non_finite_parameter = segment.parameter;
+  }
+}
+
+void clear_gradient(const Tile& tile, std::byte* gradient) {
+  if (tile.format.gradient == DType::f32) {
+    std::fill_n(reinterpret_cast<float*>(gradient), tile.count, -0.0F);
+  } else {
+    std::fill_n(reinterpret_cast<std::uint16_t*>(gradient), tile.count, 0x8000);
+  }
+}
+
+void accumulate(DType sum_type, std::byte* sum, bool is_clear, DType type, const std::byte* values,
+                std::size_t count) {
+  if (is_clear && type == sum_type) {
+    std::memcpy(sum, values, bytes_of(type, count));
+    return;
+  }
+  const rules::Codec from = rules::codec_of(type);
+  const rules::Codec to = rules::codec_of(sum_type);
+  Scratch scratch;
+  for (std::size_t at = 0; at < count; at += block_elements) {
+    const std::size_t size = std::min(block_elements, count - at);
+    from.decode(values + at * from.element_bytes, scratch.data(), size, 1);
+    to.add_to(scratch.data(), sum + at * to.element_bytes, size);
+  }
+}
+
+float fitting_scale(float scale, float largest) {
+  const float used = largest / scale;
+  if (largest == 0 || (used <= rules::largest_e4m3 && used >= rules::largest_e4m3 / 16))
+    return scale;
+  // The largest weight then encodes to between 128 and 256.
+  return std::ldexp(1.0F, std::max(std::ilogb(largest) - 7, -100));
+}
+
+}  // namespace swapline::optimizer

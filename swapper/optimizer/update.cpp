@@ -1,0 +1,242 @@
+#include "swapper/optimizer/update.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <set>
+
+#include "aio/fail.hpp"
+#include "swapper/optimizer/weights.hpp"
+
+namespace swapline::optimizer {
+namespace {
+
+bool has_gradient(const Parameter& parameter) { return parameter.has_gradient; }
+
+}  // namespace
+
+/// Stored weights that only steps have written are the rounded master, so they need not be read.
+bool Update::Plan::reads_weights() const {
+  return !tile->format.stored || !tile->has_master || tile->weights_edited || has_idle_segment ||
+         tile->state.is_blank();
+}
+
+Update::Update(Context& context, Cache& cache, const std::deque<Rule>& rules,
+               const std::vector<Tile*>& tiles, Settings settings)
+    : context_(context), cache_(cache), rules_(rules), settings_(settings) {
+  compute_scalars();
+  context_.volume.space.check_files();
+  cache_.admit_state(tiles, settings_.step);
+  plans_.reserve(tiles.size());
+  for (Tile* tile : tiles) plans_.push_back(plan_for(*tile));
+  reserve_space();
+}
+
+void Update::compute_scalars() {
+  std::map<std::pair<std::size_t, std::uint64_t>, std::shared_ptr<const RuleScalars>> known;
+  scalars_.reserve(context_.layout.parameters.size());
+  for (const Parameter& parameter : context_.layout.parameters) {
+    if (!parameter.has_gradient) {
+      scalars_.emplace_back();
+      continue;
+    }
+    auto& scalars = known[{parameter.group, parameter.steps}];
+    if (!scalars) {
+      scalars = std::make_shared<RuleScalars>(rules_[parameter.group].scalars(parameter.steps + 1));
+      if (!std::ranges::all_of(*scalars, [](float value) { return std::isfinite(value); })) {
+        fail(ErrorCode::invalid_argument,
+             "group {}: a hyperparameter of the rule {} is NaN, or too large for fp32",
+             parameter.group, in_quotes(context_.layout.groups[parameter.group].rule));
+      }
+    }
+    scalars_.push_back(scalars);
+  }
+}
+
+Update::Plan Update::plan_for(Tile& tile) {
+  Plan plan{&tile};
+  const unsigned length = context_.log_length(tile);
+  const bool stays_in_memory = tile.state.memory && !(settings_.write_through && length > 1);
+  const bool out_of_turn = !tile.state.extent || tile.state.dirty;
+  if (tile.state_bytes() > 0 && !stays_in_memory) {
+    const bool can_log = !out_of_turn && tile.log_room > 0 && tile.log.size() + 1 < length;
+    plan.output = can_log ? Output::log : Output::snapshot;
+    plan.next_log_room = out_of_turn ? context_.staggered_log_room(tile) : length - 1;
+  }
+  for (const Segment& segment : tile.segments) {
+    const Parameter& parameter = context_.layout.parameters[segment.parameter];
+    const bool is_lent = parameter.lent_gradient != nullptr;
+    plan.has_lent_gradient |= is_lent;
+    plan.has_idle_segment |= !parameter.has_gradient;
+    plan.needs_gradient_array |= parameter.has_gradient && !(is_lent && parameter.place.on_host());
+  }
+  plan.needs_gradient_array |= plan.output == Output::log;
+  uses_disk_ |= plan.output != Output::none || (tile.format.stored && !tile.weights.memory);
+  if (tile.state.loaded) ++hits_;
+  if (!tile.state.loaded && tile.state.extent) ++misses_;
+  return plan;
+}
+
+void Update::reserve_space() {
+  std::vector<std::pair<store::Reservation*, std::size_t>> wanted;
+  for (Plan& plan : plans_) {
+    const Tile& tile = *plan.tile;
+    if (plan.output == Output::snapshot) wanted.emplace_back(&plan.snapshot, tile.state_bytes());
+    if (plan.output == Output::log && !plan.gradient_is_on_disk()) {
+      wanted.emplace_back(&plan.log, tile.gradient_bytes());
+    }
+    if (tile.format.stored && !tile.weights.memory)
+      wanted.emplace_back(&plan.weights, tile.weight_bytes());
+  }
+  // Last, so that the writes that will happen get the blocks that have been written before.
+  for (Plan& plan : plans_) {
+    if (plan.output == Output::log && plan.reads_weights() && !plan.tile->state.memory) {
+      wanted.emplace_back(&plan.snapshot, plan.tile->state_bytes());
+    }
+  }
+  std::uint64_t backlog = 0;
+  for (const auto& [reservation, size] : wanted) backlog += round_up(size);
+  try {
+    for (const auto& [reservation, size] : wanted) {
+      backlog -= round_up(size);
+      *reservation = context_.volume.space.reserve(size, size, backlog);
+    }
+  } catch (const Error&) {
+    plans_.clear();
+    context_.volume.space.trim();
+    throw;
+  }
+}
+
+void Update::run() {
+  context_.sweep(
+      plans_.size(), [this](std::size_t index) -> const Tile& { return *plans_[index].tile; },
+      [this](std::size_t index) { return update(plans_[index]); });
+  for (Parameter& parameter : context_.layout.parameters)
+    parameter.steps += parameter.has_gradient ? 1 : 0;
+  rescale();
+}
+
+aio::Task Update::update(Plan& plan) {
+  Tile& tile = *plan.tile;
+  aio::Workers& workers = context_.engine.workers;
+  Workspace space(context_, cache_, tile);
+  const Workspace::Needs needs{
+      .state = true, .gradient = plan.needs_gradient_array, .weights = true};
+  co_await space.acquire(needs);
+
+  aio::Join inputs(workers);
+  inputs.start(space.read_state());
+  if (plan.reads_weights()) {
+    inputs.start(space.fetch_weights(tile.state.is_blank() ? every_parameter : has_gradient));
+  } else if (!tile.weights.loaded) {
+    std::memset(space.weight_array(), 0, tile.weight_bytes());  // For the padding's sake.
+  }
+  if (plan.needs_gradient_array) inputs.start(prepare_gradient(plan, space));
+  co_await inputs;
+
+  const bool adopted = compute(plan, space);
+  if (!tile.format.stored) tile.weights.extent.reset();
+  tile.weights_edited &= plan.has_idle_segment;
+
+  aio::Join outputs(workers);
+  outputs.start(save_state(plan, space, adopted));
+  outputs.start(space.return_weights(has_gradient, std::move(plan.weights)));
+  co_await outputs;
+}
+
+aio::Task Update::prepare_gradient(const Plan& plan, Workspace& space) {
+  Tile& tile = *plan.tile;
+  const bool one_lent_fills_it =
+      plan.has_lent_gradient && tile.segments.front().count == tile.count;
+  if (!tile.gradient.loaded && !one_lent_fills_it) {
+    co_await cache_.load(tile, PageKind::gradient, space.gradient_array());
+  }
+  if (plan.has_lent_gradient) co_await space.gather_gradients(plan.output == Output::log);
+}
+
+/// Says whether weights had been changed from outside.
+bool Update::compute(Plan& plan, Workspace& space) const {
+  Tile& tile = *plan.tile;
+  const bool compare = plan.reads_weights() && !tile.state.is_blank();
+  if (tile.state.is_blank()) space.start_state();
+  if (tile.format.weights == DType::f8_e4m3) plan.largest.resize(tile.segments.size());
+  const bool keeps_digests = tile.has_master && context_.is_durable();
+  const void* const rule = rules_[tile.format.group].address();
+  const TileArithmetic arithmetic = space.arithmetic();
+
+  bool adopted = false;
+  for (std::size_t index = 0; index < tile.segments.size(); ++index) {
+    Segment& segment = tile.segments[index];
+    const RuleScalars* scalars = scalars_[segment.parameter].get();
+    if (scalars == nullptr) {
+      arithmetic.replay(index);
+      continue;
+    }
+    std::byte* const weights = space.weights_of(index);
+    const SegmentOutcome outcome = arithmetic.replay_and_update(
+        index, {rule, scalars, space.gradient_of(index), settings_.gradient_scale, weights,
+                space.parameter(index).scale, compare});
+    adopted |= outcome.adopted;
+    if (!plan.largest.empty()) plan.largest[index] = outcome.largest;
+    if (keeps_digests) segment.digest = space.digest_of(index, weights);
+  }
+  return adopted;
+}
+
+aio::Task Update::save_state(Plan& plan, Workspace& space, bool adopted) {
+  Tile& tile = *plan.tile;
+  store::Space& disk = context_.volume.space;
+  tile.state.loaded = static_cast<bool>(tile.state.memory);
+  // The log cannot reproduce an edit from outside.
+  if (plan.output == Output::log && adopted) {
+    plan.output = tile.state.memory ? Output::none : Output::snapshot;
+    plan.next_log_room = tile.log_room - 1;  // It keeps its turn.
+  }
+  tile.state.dirty = tile.state.loaded && plan.output == Output::none;
+
+  if (plan.output == Output::snapshot) {
+    co_await disk.write(std::move(plan.snapshot), space.state(), tile.state_bytes(),
+                        tile.state.extent);
+    tile.log.clear();
+    tile.log_room = plan.next_log_room;
+  } else if (plan.output == Output::log) {
+    LogEntry entry{tile.gradient.extent, settings_.gradient_scale};
+    entry.scalars.reserve(tile.segments.size());
+    for (const Segment& segment : tile.segments)
+      entry.scalars.push_back(scalars_[segment.parameter]);
+    if (plan.log) {
+      co_await disk.write(std::move(plan.log), space.gradient_array(), tile.gradient_bytes(),
+                          entry.gradient);
+    }
+    tile.log.push_back(std::move(entry));
+    tile.log_room -= 1;
+  }
+}
+
+/// Gives f8_e4m3 weights that have left their range a new scale, and rounds them again with it.
+void Update::rescale() {
+  std::map<std::size_t, float> largest;
+  for (const Plan& plan : plans_) {
+    for (std::size_t index = 0; index < plan.largest.size(); ++index) {
+      float& so_far = largest[plan.tile->segments[index].parameter];
+      so_far = std::max(so_far, plan.largest[index]);
+    }
+  }
+  plans_.clear();
+  std::set<const Parameter*> changed;
+  std::set<Tile*> tiles;
+  for (const auto& [index, magnitude] : largest) {
+    Parameter& parameter = context_.layout.parameters[index];
+    const float scale = fitting_scale(parameter.scale, magnitude);
+    if (std::exchange(parameter.scale, scale) == scale) continue;
+    changed.insert(&parameter);
+    for (const SegmentRef& segment : parameter.segments) tiles.insert(segment.tile);
+  }
+  context_.sweep({tiles.begin(), tiles.end()}, [&](Tile& tile) {
+    return round_masters(context_, cache_, tile,
+                         [&](const Parameter& one) { return changed.contains(&one); });
+  });
+}
+
+}  // namespace swapline::optimizer
