@@ -1,0 +1,5 @@
+add_library(swapline_zero3 STATIC driver.cpp partition.cpp)
+add_library(swapline::zero3 ALIAS swapline_zero3)
+set_target_properties(swapline_zero3 PROPERTIES EXPORT_NAME zero3)
+target_include_directories(swapline_zero3 PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(swapline_zero3 PUBLIC swapline)
