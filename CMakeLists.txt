@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(swapline VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "An NVMe swap engine for training state")
 
-option(SWAPLINE_CUDA "Support GPU memory, if a CUDA toolkit (12.5 or later) is found" ON)
+option(SWAPLINE_CUDA "Support GPU memory, if a CUDA toolkit (12.8 or later) is found" ON)
 option(SWAPLINE_PROGRAMS "Build the command line and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(SWAPLINE_TESTS "Build the tests and the microbenchmarks" ${PROJECT_IS_TOP_LEVEL})
 set(SWAPLINE_SANITIZERS "" CACHE STRING "For -fsanitize, such as address,undefined or thread")
@@ -23,7 +23,7 @@ if(SWAPLINE_SANITIZERS)
 endif()
 
 if(SWAPLINE_CUDA)
-  find_package(CUDAToolkit 12.5 QUIET)
+  find_package(CUDAToolkit 12.8 QUIET)
 endif()
 if(SWAPLINE_CUDA AND CUDAToolkit_FOUND)
   set(SWAPLINE_WITH_CUDA ON)

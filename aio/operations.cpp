@@ -41,7 +41,10 @@ Transfer Operations::launch(Task task, std::shared_ptr<Operation> operation) {
   }
   spawn(std::move(task), [this, operation](std::exception_ptr error) mutable {
     const std::lock_guard lock(mutex_);
-    if (error) failed_.push_back(operation);
+    if (error) {
+      failed_.push_back(operation);
+      has_failures_ = true;
+    }
     operation->completion.finish(std::move(error));
     if (--in_flight_ == 0) idle_.notify_all();
   });
@@ -54,12 +57,14 @@ void Operations::drain() {
 }
 
 void Operations::report_failure() {
+  if (!has_failures_) return;
   const std::lock_guard lock(mutex_);
   while (!failed_.empty()) {
     const std::shared_ptr<Operation> operation = std::move(failed_.front());
     failed_.pop_front();
     if (!operation->reported.exchange(true)) operation->completion.rethrow();
   }
+  has_failures_ = false;
 }
 
 }  // namespace aio

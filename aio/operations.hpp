@@ -43,6 +43,7 @@ class Operations {
   std::mutex mutex_;
   std::condition_variable idle_;
   std::size_t in_flight_ = 0;
+  std::atomic<bool> has_failures_ = false;  // Spares every call the lock.
   std::deque<std::shared_ptr<Operation>> failed_;
 };
 

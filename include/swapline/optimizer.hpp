@@ -55,6 +55,9 @@ struct StepOptions {
   std::optional<double> max_grad_norm{};
   /// What the loss was multiplied by, if the caller scales it rather than `loss_scaling`.
   double loss_scale = 1;
+  /// False saves a pass over the gradients, unless clipping or loss scaling needs it. As in torch,
+  /// a gradient that is not finite then spoils the state. `grad_norm` is NaN.
+  bool check_gradients = true;
   /// Given this rank's sum of squared gradients, returns the sum over all ranks.
   std::function<double(double)> sum_over_ranks{};
 };

@@ -23,11 +23,11 @@ struct ParameterSpec {
 /// The views, one for each parameter, are valid only during the call. The model keeps its own
 /// activations, and `backward` writes every element of `gradients`.
 struct Layer {
-  std::vector<ParameterSpec> parameters;
-  std::function<void(std::span<const ConstTensorView> weights)> forward;
+  std::vector<ParameterSpec> parameters{};
+  std::function<void(std::span<const ConstTensorView> weights)> forward{};
   std::function<void(std::span<const ConstTensorView> weights,
                      std::span<const TensorView> gradients)>
-      backward;
+      backward{};
   std::size_t group = 0;
 };
 

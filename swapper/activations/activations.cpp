@@ -82,6 +82,8 @@ class ActivationOffload::Impl {
     }
     engine_.admit(out.place, out.data, out.bytes());
     reap_spills(false);
+    // Those still being written are wanted before any that is on disk, so they stay in memory.
+    for (Spill& spill : spills_) spill.called_off = true;
     const GetItem from_disk{id_of(serial), out};
     resident_hits_ += item.resident ? 1 : 0;
     Transfer transfer =
@@ -121,6 +123,7 @@ class ActivationOffload::Impl {
     std::uint64_t serial;
     std::uint64_t bytes;
     Transfer written;
+    bool called_off = false;
   };
 
   Transfer move(Direction direction, const std::shared_ptr<Resident>& resident,
@@ -173,7 +176,7 @@ class ActivationOffload::Impl {
       const auto item = items_.find(spill.serial);
       if (item != items_.end()) spillable_.insert(spill.serial);
       spill.written.wait();
-      if (item == items_.end()) continue;
+      if (item == items_.end() || spill.called_off) continue;
       item->second.resident.reset();
       unrequested_.insert(spillable_.extract(spill.serial));
     }

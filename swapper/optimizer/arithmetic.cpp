@@ -10,9 +10,14 @@
 namespace swapline::optimizer {
 namespace {
 
-constexpr std::size_t block_elements = 512;
+constexpr std::size_t block_elements = 128;
+constexpr std::size_t prefetch_elements = 512;
 
 struct alignas(64) Scratch : std::array<float, block_elements> {};
+
+void prefetch_block(const void* data, std::size_t element_bytes) {
+  rules::prefetch(data, block_elements * element_bytes, prefetch_elements * element_bytes);
+}
 
 }  // namespace
 
@@ -70,14 +75,19 @@ SegmentOutcome TileArithmetic::replay_and_update(std::size_t segment,
   for (std::size_t at = 0; at < span.count; at += block_elements) {
     RuleBlock block = block_at(span.offset + at, std::min(block_elements, span.count - at));
     std::byte* const live = step.weights + at * weights_.element_bytes;
+    const std::byte* const gradient = step.gradient + at * gradients_.element_bytes;
+    prefetch_block(live, weights_.element_bytes);
+    prefetch_block(gradient, gradients_.element_bytes);
+    for (std::size_t array = 0; array < tile_.state_arrays(); ++array) {
+      prefetch_block(state_ + array * tile_.count + span.offset + at, sizeof(float));
+    }
     replay_block(segment, span.offset + at, block, scratch.data());
     if (!tile_.has_master) {
       block.weights = reinterpret_cast<float*>(live);
     } else if (step.weights_are_current) {
       outcome.adopted |= weights_.adopt(live, block.weights, block.count, step.weight_scale);
     }
-    block.gradients = gradients_of(step.gradient + at * gradients_.element_bytes, block.count,
-                                   step.gradient_scale, scratch.data());
+    block.gradients = gradients_of(gradient, block.count, step.gradient_scale, scratch.data());
     loop_(step.rule, *step.scalars, block);
     if (tile_.has_master) weights_.encode(block.weights, live, block.count, step.weight_scale);
     if (tile_.format.weights == DType::f8_e4m3) {

@@ -35,9 +35,6 @@ std::size_t page_bytes(const Tile& tile, PageKind kind) {
 }
 
 Cache::Cache(Context& context) : context_(context) {
-  aio::Pool& pool = context_.engine.pool;
-  const std::size_t spare_size = std::min<std::size_t>(1_MiB, pool.staging_size() / 16);
-  while (spares_.size() < spare_count) spares_.push_back(pool.hold(spare_size));
   context_.engine.add_evictor([this](std::size_t wanted) { evict_all(wanted); });
 }
 
@@ -123,6 +120,12 @@ void Cache::flush(const std::vector<Tile*>& tiles, std::initializer_list<PageKin
   context_.sweep(dirty, [&](Tile& tile) { return flush_tile(tile, kinds); });
 }
 
+/// Not before they are needed, since a run that lends its gradients has better use for the room.
+void Cache::take_spares() {
+  const std::size_t size = std::min<std::size_t>(1_MiB, context_.engine.pool.staging_size() / 12);
+  while (spares_.size() < spare_count) spares_.push_back(context_.engine.hold_making_room(size));
+}
+
 void Cache::lend_spare(Tile& tile, PageKind kind) {
   if (spares_.empty()) {
     const Occupant oldest = occupants_.front();
@@ -141,6 +144,7 @@ void Cache::lend_spare(Tile& tile, PageKind kind) {
 
 void Cache::change(PageKind kind, const std::vector<std::vector<Touch>>& tiles,
                    const ConstTensorView& source, const Apply& apply) {
+  if (spares_.empty() && occupants_.empty()) take_spares();
   for (const std::vector<Touch>& touches : tiles) {
     Tile& tile = *touches.front().segment.tile;
     Page& page = page_of(tile, kind);

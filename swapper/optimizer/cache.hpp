@@ -47,6 +47,7 @@ class Cache {
   };
 
   aio::Lease hold(std::size_t size);
+  void take_spares();
   void lend_spare(Tile& tile, PageKind kind);
   void evict_all(std::size_t wanted);
   aio::Task write(Tile& tile, PageKind kind, std::byte* memory);

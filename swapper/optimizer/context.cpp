@@ -8,8 +8,8 @@ namespace swapline::optimizer {
 namespace {
 
 // Staging is a small share of the budget, since what it takes the cache cannot have.
-constexpr std::uint64_t staging_divisor = 12;
-constexpr std::uint64_t least_staging = 16_MiB;
+constexpr std::uint64_t staging_divisor = 16;
+constexpr std::uint64_t least_staging = 10_MiB;
 constexpr std::uint64_t most_staging_per_drive = 128_MiB;
 constexpr std::uint32_t largest_default_tile = 1U << 18U;
 

@@ -92,12 +92,13 @@ void Gradients::accumulate(ParameterRange range, const ConstTensorView& gradient
 }
 
 void Gradients::clear() {
-  failure_.clear();
+  const bool had_failed = !std::exchange(failure_, {}).empty();
   for (Parameter& parameter : context_.layout.parameters) {
     parameter.has_gradient = false;
     parameter.lent_gradient = nullptr;
   }
   for (Tile& tile : context_.layout.tiles) {
+    if (tile.gradient.is_blank() && !had_failed) continue;
     tile.gradient = {nullptr, std::move(tile.gradient.memory)};
     for (Segment& segment : tile.segments) segment.has_sum = false;
   }

@@ -28,32 +28,28 @@ struct SegmentRef {
   Segment* operator->() const { return &**this; }
 };
 
-struct Parameter {
-  // What must be the same in a resumed run.
-  std::string id;
-  SwapKind kind = SwapKind::named;
+/// The fields that every step touches come first, so that they share a cache line.
+struct alignas(64) Parameter {
+  std::byte* weights = nullptr;
+  const std::byte* lent_gradient = nullptr;  // Otherwise it is accumulated.
+  Place place{};
+  std::uint64_t steps = 0;
   std::size_t group = 0;
+  float scale = 1;
+  bool has_gradient = false;
+  bool stored = false;
   DType dtype = DType::f32;
   DType gradient_dtype = DType::f32;
-  Shape shape{};
-  std::uint64_t first = 0;
   std::uint64_t count = 0;
+
+  std::string id{};
+  std::uint64_t offset = 0;  // Within its partition.
+  Shape shape{};
+  SwapKind kind = SwapKind::named;
+  std::uint64_t first = 0;  // Within `shape`, for a slice.
   std::string partition{};
-  std::uint64_t offset = 0;
   std::vector<std::string> aliases{};
-
-  // What a checkpoint restores.
-  std::uint64_t steps = 0;
-  float scale = 1;
-
-  // This run's own.
-  bool stored = false;
-  std::byte* weights = nullptr;
-  Place place{};
   std::vector<SegmentRef> segments{};
-
-  bool has_gradient = false;
-  const std::byte* lent_gradient = nullptr;  // Otherwise it is accumulated.
 
   bool is_trainable() const;
   bool has_master() const { return is_trainable() && dtype != DType::f32; }
@@ -114,6 +110,7 @@ class Layout {
   SwapInfo info_of(const Parameter& parameter) const;
 
   std::unordered_map<std::string, ParameterRange> index_;
+  mutable std::size_t last_found_ = 0;
   std::map<TileFormat, Tile*> open_tiles_;
 };
 

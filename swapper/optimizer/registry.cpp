@@ -108,15 +108,15 @@ Parameter Registry::describe(std::string id, const TensorView& weights,
     }
     check_scale(weights.dtype, options.scale);
     context_.engine.devices.check_memory(weights.place, weights.data, stored ? 0 : weights.bytes());
-    Parameter parameter{.id = id,
+    Parameter parameter{.weights = static_cast<std::byte*>(weights.data),
                         .group = options.group,
-                        .dtype = weights.dtype,
-                        .gradient_dtype = gradient,
-                        .shape = weights.shape,
-                        .count = weights.count(),
                         .scale = options.scale,
                         .stored = stored,
-                        .weights = static_cast<std::byte*>(weights.data)};
+                        .dtype = weights.dtype,
+                        .gradient_dtype = gradient,
+                        .count = weights.count(),
+                        .id = id,
+                        .shape = weights.shape};
     if (!stored && parameter.count > 0 && !weights.place.on_host())
       parameter.place = Place::cuda(weights.place.gpu);
     context_.require_room_for(parameter);

@@ -131,7 +131,7 @@ class SectionReader {
   }
 
   void read_parameter() {
-    Parameter parameter{in_.id()};
+    Parameter parameter{.id = in_.id()};
     parameter.kind =
         static_cast<SwapKind>(in_.number_below(static_cast<unsigned>(SwapKind::member) + 1));
     parameter.group = in_.number_below(layout().groups.size());

@@ -80,6 +80,11 @@ StepResult Trainer::step(const StepOptions& options) {
   const std::vector<Tile*> tiles = gradients.active_tiles();
   context.quiesce();
 
+  if (!options.check_gradients && !options.max_grad_norm && !loss_scaling_ && scale == 1) {
+    apply(tiles, 1);
+    return {true, NAN};
+  }
+
   const GradientNorm norm = gradients.measure(tiles);
   const double squares =
       options.sum_over_ranks ? options.sum_over_ranks(norm.squares.value()) : norm.squares.value();

@@ -33,24 +33,26 @@ Update::Update(Context& context, Cache& cache, const std::deque<Rule>& rules,
 }
 
 void Update::compute_scalars() {
-  std::map<std::pair<std::size_t, std::uint64_t>, std::shared_ptr<const RuleScalars>> known;
   scalars_.reserve(context_.layout.parameters.size());
+  auto last = distinct_scalars_.end();
   for (const Parameter& parameter : context_.layout.parameters) {
-    if (!parameter.has_gradient) {
-      scalars_.emplace_back();
-      continue;
+    const std::pair key(parameter.group, parameter.steps);
+    if (parameter.has_gradient && (last == distinct_scalars_.end() || last->first != key)) {
+      last = distinct_scalars_.try_emplace(key).first;
+      if (!last->second) last->second = checked_scalars(parameter);
     }
-    auto& scalars = known[{parameter.group, parameter.steps}];
-    if (!scalars) {
-      scalars = std::make_shared<RuleScalars>(rules_[parameter.group].scalars(parameter.steps + 1));
-      if (!std::ranges::all_of(*scalars, [](float value) { return std::isfinite(value); })) {
-        fail(ErrorCode::invalid_argument,
-             "group {}: a hyperparameter of the rule {} is NaN, or too large for fp32",
-             parameter.group, in_quotes(context_.layout.groups[parameter.group].rule));
-      }
-    }
-    scalars_.push_back(scalars);
+    scalars_.push_back(parameter.has_gradient ? &last->second : &no_scalars_);
   }
+}
+
+Update::SharedScalars Update::checked_scalars(const Parameter& parameter) const {
+  const RuleScalars scalars = rules_[parameter.group].scalars(parameter.steps + 1);
+  if (!std::ranges::all_of(scalars, [](float value) { return std::isfinite(value); })) {
+    fail(ErrorCode::invalid_argument,
+         "group {}: a hyperparameter of the rule {} is NaN, or too large for fp32", parameter.group,
+         in_quotes(context_.layout.groups[parameter.group].rule));
+  }
+  return std::make_shared<RuleScalars>(scalars);
 }
 
 Update::Plan Update::plan_for(Tile& tile) {
@@ -168,7 +170,7 @@ bool Update::compute(Plan& plan, Workspace& space) const {
   bool adopted = false;
   for (std::size_t index = 0; index < tile.segments.size(); ++index) {
     Segment& segment = tile.segments[index];
-    const RuleScalars* scalars = scalars_[segment.parameter].get();
+    const RuleScalars* scalars = scalars_[segment.parameter]->get();
     if (scalars == nullptr) {
       arithmetic.replay(index);
       continue;
@@ -204,7 +206,7 @@ aio::Task Update::save_state(Plan& plan, Workspace& space, bool adopted) {
     LogEntry entry{tile.gradient.extent, settings_.gradient_scale};
     entry.scalars.reserve(tile.segments.size());
     for (const Segment& segment : tile.segments)
-      entry.scalars.push_back(scalars_[segment.parameter]);
+      entry.scalars.push_back(*scalars_[segment.parameter]);
     if (plan.log) {
       co_await disk.write(std::move(plan.log), space.gradient_array(), tile.gradient_bytes(),
                           entry.gradient);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -28,6 +29,8 @@ class Update {
   std::uint64_t misses() const { return misses_; }
 
  private:
+  using SharedScalars = std::shared_ptr<const RuleScalars>;
+
   enum class Output { none, log, snapshot };
 
   struct Plan {
@@ -50,6 +53,7 @@ class Update {
   };
 
   void compute_scalars();
+  SharedScalars checked_scalars(const Parameter& parameter) const;
   Plan plan_for(Tile& tile);
   void reserve_space();
   aio::Task update(Plan& plan);
@@ -62,7 +66,10 @@ class Update {
   Cache& cache_;
   const std::deque<Rule>& rules_;
   Settings settings_;
-  std::vector<std::shared_ptr<const RuleScalars>> scalars_;  // Null if a parameter has no gradient.
+  std::map<std::pair<std::size_t, std::uint64_t>, SharedScalars>
+      distinct_scalars_;  // By group and step.
+  const SharedScalars no_scalars_;
+  std::vector<const SharedScalars*> scalars_;  // For each parameter.
   std::vector<Plan> plans_;
   bool uses_disk_ = false;
   std::uint64_t hits_ = 0;

@@ -62,7 +62,10 @@ struct Loops {
       }
       stored += width;
     };
-    for (std::size_t row = 0; row < count / lanes; ++row) add_row(lanes);
+    for (std::size_t row = 0; row < count / lanes; ++row) {
+      prefetch(stored, lanes * sizeof(Stored), 4096);
+      add_row(lanes);
+    }
     add_row(count % lanes);
     for (std::size_t lane = 0; lane < 8; ++lane) {
       sums[lane] = (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24]);

@@ -298,13 +298,13 @@ void History::settle() {
 
 void History::rethrow_failure() {
   operations_.report_failure();
-  const std::lock_guard lock(mutex_);
-  if (failure_) std::rethrow_exception(failure_);
+  if (failed_) std::rethrow_exception(failure_);
 }
 
 void History::remember_failure() {
   const std::lock_guard lock(mutex_);
   if (!failure_) failure_ = std::current_exception();
+  failed_ = true;
 }
 
 std::uint64_t History::lifetime_bytes_written() const {

@@ -78,6 +78,7 @@ class History {
   std::mutex mutex_;  // Guards these two against the background thread.
   std::list<Entry> entries_;
   std::exception_ptr failure_;
+  std::atomic<bool> failed_ = false;  // Once set, `failure_` no longer changes.
 
   aio::Workers background_;
   aio::Operations operations_;

@@ -146,7 +146,7 @@ class StepBenchmark {
 
   void step(OptimizerSwapper& swapper) const {
     for (const PutItem& item : items_) swapper.set_gradient(item.id, item.tensor);
-    if (!swapper.step().applied)
+    if (!swapper.step({.check_gradients = !options_.unchecked}).applied)
       fail(ErrorCode::corrupt, "a step found a gradient that is not finite");
     if (options_.durable) swapper.checkpoint().wait();
   }

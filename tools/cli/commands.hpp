@@ -24,6 +24,7 @@ struct BenchStepOptions {
   std::string device = "host";
   IoOptions io;
   bool durable = false;
+  bool unchecked = false;
   bool json = false;
 };
 

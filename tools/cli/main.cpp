@@ -66,6 +66,8 @@ void add_bench_step(CLI::App& bench, BenchStepOptions& options) {
       ->check(backend_names())
       ->capture_default_str();
   command.add_option("--threads", options.io.threads, "Worker threads; 0 for one a core");
+  command.add_flag("--unchecked", options.unchecked,
+                   "Do not look for gradients that are not finite");
   command.add_flag("--durable", options.durable,
                    "Take a checkpoint after every step, and wait for it");
   command.add_flag("--json", options.json, "Print one JSON object");
