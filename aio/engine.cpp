@@ -67,7 +67,7 @@ void Engine::admit(Place place, const void* data, std::size_t size) {
   devices.prepare_ring(place.gpu, [this](std::size_t bytes) { return hold_making_room(bytes); });
 }
 
-Transfer Engine::start(Movement movement, std::shared_ptr<Operation> operation) {
+Transfer Engine::start(Movement movement, const std::shared_ptr<Operation>& operation) {
   return operations.launch(run(std::move(movement), operation), operation);
 }
 

@@ -39,7 +39,7 @@ class Engine {
   /// Checks memory that will be part of a `Movement`, and readies its GPU. Changes no data.
   void admit(Place place, const void* data, std::size_t size);
   Transfer start(Movement movement,
-                 std::shared_ptr<Operation> operation = std::make_shared<Operation>());
+                 const std::shared_ptr<Operation>& operation = std::make_shared<Operation>());
 
   /// Like `Pool::hold`, but first has caches give way. Call it from an application's thread.
   Lease hold_making_room(std::size_t size);

@@ -25,6 +25,7 @@ target_sources(swapline PRIVATE
   store/drives.cpp
   store/encoding.cpp
   store/history.cpp
+  store/load_meter.cpp
   store/manifest.cpp
   store/piece_io.cpp
   store/prefetcher.cpp

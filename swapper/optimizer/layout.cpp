@@ -86,8 +86,8 @@ void Layout::cut_into_tiles(std::size_t parameter, std::uint32_t capacity) {
 
 ParameterRange Layout::find(const std::string& id) const {
   // Gradients mostly come in the order of registration, and after a step the index is out of cache.
-  if (++last_found_ < parameters.size() && parameters[last_found_].id == id)
-    return {last_found_, 1};
+  ++last_found_;
+  if (last_found_ < parameters.size() && parameters[last_found_].id == id) return {last_found_, 1};
   const auto found = index_.find(id);
   if (found == index_.end()) fail_id(ErrorCode::unknown_id, id, "no parameter has this ID");
   last_found_ = found->second.first;

@@ -25,7 +25,7 @@ void check_loss_scale(std::string_view name, double value) {
        value);
 }
 
-const SwapperOptions& checked(const SwapperOptions& options, const Rule& rule) {
+SwapperOptions checked(const SwapperOptions& options, const Rule& rule) {
   rule.validate();
   if (const auto& scaling = options.loss_scaling) {
     check_loss_scale("loss_scaling.initial", scaling->initial);

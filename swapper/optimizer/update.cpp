@@ -90,6 +90,10 @@ void Update::reserve_space() {
     if (tile.format.stored && !tile.weights.memory)
       wanted.emplace_back(&plan.weights, tile.weight_bytes());
   }
+  // Largest first: each size is spread over the drives by itself. In tile order a slow drive would
+  // get the logs, which are read less often than snapshots, and so less than its share of the
+  // reads.
+  std::ranges::sort(wanted, {}, [](const auto& one) { return std::pair(~one.second, one.first); });
   // Last, so that the writes that will happen get the blocks that have been written before.
   for (Plan& plan : plans_) {
     if (plan.output == Output::log && plan.reads_weights() && !plan.tile->state.memory) {

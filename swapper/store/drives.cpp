@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 
-#include <cmath>
-
 #include "aio/fail.hpp"
 #include "swapper/store/checksum.hpp"
 #include "swapper/store/directory.hpp"
@@ -22,27 +20,6 @@ void lock_for_writing(aio::File& file, std::chrono::milliseconds patience) {
 
 }  // namespace
 
-void RateMeter::begin() {
-  const std::lock_guard lock(mutex_);
-  if (outstanding_++ == 0) last_event_ = std::chrono::steady_clock::now();
-}
-
-void RateMeter::end(std::uint64_t bytes) {
-  constexpr double memory_seconds = 2;
-  const std::lock_guard lock(mutex_);
-  const auto now = std::chrono::steady_clock::now();
-  const double busy = std::chrono::duration<double>(now - std::exchange(last_event_, now)).count();
-  const double kept = std::exp(-busy / memory_seconds);
-  bytes_ = bytes_ * kept + static_cast<double>(bytes);
-  seconds_ = seconds_ * kept + busy;
-  --outstanding_;
-}
-
-double RateMeter::bytes_per_second() const {
-  const std::lock_guard lock(mutex_);
-  return bytes_ / seconds_;
-}
-
 Drives::Drives(aio::Engine& engine, const std::vector<std::filesystem::path>& directories,
                Access access)
     : engine_(engine) {
@@ -54,6 +31,7 @@ Drives::Drives(aio::Engine& engine, const std::vector<std::filesystem::path>& di
   }
   const DriveSet found = identify_drives(engine, directories, access);
   store_id_ = found.store_id;
+  meter_.set_drive_count(found.directories.size());
   for (const auto& directory : found.directories) {
     aio::File file(directory / data_name, (writing ? O_RDWR : O_RDONLY) | O_DIRECT);
     // A killed writer's requests hold this lock until they have landed. They must land before any
@@ -84,16 +62,15 @@ Manifest Drives::read_manifest(const aio::File& manifest, const AdoptExtent& ado
 
 aio::Task Drives::transfer(Direction direction, std::size_t drive, std::uint64_t offset,
                            std::span<std::byte> memory, std::size_t optional_tail) {
-  Drive& target = *drives_[drive];
-  const aio::FileRange range{&target.file, offset, memory.data(), memory.size(), optional_tail};
-  target.meter.begin();
+  const aio::FileRange range{&file(drive), offset, memory.data(), memory.size(), optional_tail};
+  meter_.begin(drive);
   try {
     co_await engine_.disk.transfer(direction, range);
   } catch (...) {
-    target.meter.end(0);
+    meter_.end(drive, 0);
     throw;
   }
-  target.meter.end(memory.size());
+  meter_.end(drive, memory.size());
 }
 
 aio::Task Drives::read(ExtentRef extent, std::byte* memory) {

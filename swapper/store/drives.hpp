@@ -1,31 +1,14 @@
 #pragma once
 
-#include <chrono>
 #include <filesystem>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "aio/engine.hpp"
+#include "swapper/store/load_meter.hpp"
 #include "swapper/store/manifest.hpp"
 
 namespace swapline::store {
-
-/// How fast a drive has lately been while it had work. Thread-safe.
-class RateMeter {
- public:
-  void begin();
-  void end(std::uint64_t bytes);
-  double bytes_per_second() const;
-
- private:
-  mutable std::mutex mutex_;
-  std::size_t outstanding_ = 0;
-  std::chrono::steady_clock::time_point last_event_;
-  // All drives start out equal, on evidence that the first transfers outweigh.
-  double bytes_ = 1e6;
-  double seconds_ = 1e-3;
-};
 
 enum class Access {
   read,
@@ -45,9 +28,7 @@ class Drives {
 
   std::size_t count() const { return drives_.size(); }
   const aio::File& file(std::size_t drive) const { return drives_[drive]->file; }
-  double bytes_per_second(std::size_t drive) const {
-    return drives_[drive]->meter.bytes_per_second();
-  }
+  double bytes_per_second(std::size_t drive) const { return meter_.bytes_per_second(drive); }
   const StoreId& store_id() const { return store_id_; }
 
   /// The first drive's directory, which holds the manifests.
@@ -76,13 +57,13 @@ class Drives {
     explicit Drive(aio::File opened) : file(std::move(opened)), size_at_open(file.size()) {}
     aio::File file;
     std::uint64_t size_at_open;
-    RateMeter meter;
   };
 
   aio::Engine& engine_;
   StoreId store_id_{};
   std::vector<aio::File> locks_;
   std::vector<std::unique_ptr<Drive>> drives_;
+  LoadMeter meter_;
 };
 
 }  // namespace swapline::store

@@ -90,7 +90,7 @@ void Tensors::swap_out(SwappedTensor tensor) {
   auto memory =
       std::make_shared<aio::Lease>(std::move(*static_cast<aio::Lease*>(tensor.memory.get())));
   if (!*memory) fail_id(ErrorCode::invalid_state, tensor.id.text(), "it was swapped out already");
-  const PutItem item{tensor.id, tensor.view};
+  const PutItem item{std::move(tensor.id), tensor.view};
   tensors.put({&item, 1}, std::move(memory)).detach();
 }
 

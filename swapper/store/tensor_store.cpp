@@ -128,15 +128,15 @@ Transfer TensorStore::put(std::span<const PutItem> batch, std::shared_ptr<void> 
   writing->keep_alive = std::move(keep_alive);
   writing->records.reserve(batch.size());
   aio::Movement movement{Direction::write};
-  for (const auto& [id, tensor] : batch) {
-    const std::uint64_t bytes = concerning(id.text(), [&, &tensor = tensor] {
-      volume.engine.admit(tensor.place, tensor.data, tensor.bytes());
-      return tensor.bytes();
-    });
+  for (const PutItem& item : batch) {
+    const ConstTensorView& tensor = item.tensor;
+    concerning(item.id.text(),
+               [&] { volume.engine.admit(tensor.place, tensor.data, tensor.bytes()); });
+    const std::uint64_t bytes = tensor.bytes();
     add_slices(movement, writing->origins, {writing->records.size(), 0}, tensor.data, bytes,
                tensor.place);
     writing->records.push_back(std::make_shared<TensorRecord>(
-        TensorRecord{id.text(), tensor.dtype, tensor.shape,
+        TensorRecord{item.id.text(), tensor.dtype, tensor.shape,
                      std::vector<ExtentRef>(divide_up(bytes, piece_bytes))}));
   }
   const std::lock_guard lock(order_mutex_);

@@ -79,8 +79,8 @@ TEST_P(FileIoTest, EveryCompletionIsChecked) {
   const Bytes data(10_MiB);
   for (const auto& [result, code] :
        {std::pair(-EIO, ErrorCode::io), {-ENOSPC, ErrorCode::no_space}, {0, ErrorCode::no_space}}) {
-    faults.on_request([result = result](aio::Request& request) {
-      return request.offset == 7_MiB ? std::optional(result) : std::nullopt;
+    faults.on_request([given = result](aio::Request& request) {
+      return request.offset == 7_MiB ? std::optional(given) : std::nullopt;
     });
     EXPECT_TRUE(fails_with(code, {"write", dir / "f"},
                            [&] { files.write(dir / "f", 0, data.data(), data.size()).wait(); }));

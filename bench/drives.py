@@ -1,0 +1,68 @@
+#!/usr/bin/env python3
+"""Times one drive, two equal ones and two unequal ones, made of rate-limited loop devices."""
+
+import argparse
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from harness import Figures, interleave, make_parser, print_table, run_json
+from throttle import Rates, throttled
+
+
+@contextmanager
+def loop_drive(parent: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        image, mount = Path(folder) / "image", Path(folder) / "mount"
+        mount.mkdir()
+        subprocess.run(["fallocate", "--length=4GiB", image], check=True)
+        attach = ["losetup", "--find", "--show", "--direct-io=on", str(image)]
+        device = subprocess.check_output(attach, text=True).strip()
+        try:
+            subprocess.run(["mkfs.ext4", "-q", "-Elazy_itable_init=0", device], check=True)
+            subprocess.run(["mount", device, mount], check=True)
+            try:
+                yield mount
+            finally:
+                subprocess.run(["umount", mount], check=True)
+        finally:
+            subprocess.run(["losetup", "--detach", device], check=True)
+
+
+def measure(args: argparse.Namespace, limits: Mapping[Path, Rates]) -> Figures:
+    directories = [f"--dir={directory}" for directory in limits]
+    bench = (args.swapline, "bench")
+    with throttled(limits):
+        io = run_json(*bench, "io", "--json", "--mode=write,read", "--size=1GiB", *directories)
+        step = run_json(*bench, "step", "--json", "--params=50M", "--memory=64MiB", *directories)
+    return {
+        "write, MB/s": io["write_bytes_per_second"] / 1e6,
+        "read, MB/s": io["read_bytes_per_second"] / 1e6,
+        "AdamW, M parameters/s": 1e3 / step["ns_per_param"],
+    }
+
+
+def main() -> None:
+    args = make_parser(__doc__).parse_args()
+    fast, slow = Rates(600_000_000, 300_000_000), Rates(200_000_000, 100_000_000)
+    with loop_drive(args.dir) as first, loop_drive(args.dir) as second:
+        cases = {
+            "one drive": {first: fast},
+            "two": {first: fast, second: fast},
+            "one, and one a third as fast": {first: fast, second: slow},
+        }
+        runners = {name: partial(measure, args, limits) for name, limits in cases.items()}
+        medians = interleave(runners, args.rounds)
+    one = medians["one drive"]
+    rows = [
+        [name, *(f"{rate[key]:.0f} ({rate[key] / one[key]:.2f}x)" for key in one)]
+        for name, rate in medians.items()
+    ]
+    print_table(["", *one], rows)
+
+
+if __name__ == "__main__":
+    main()

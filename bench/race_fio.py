@@ -1,0 +1,83 @@
+#!/usr/bin/env python3
+"""Races the store, checksums on and options at their defaults, against fio at its best settings."""
+
+import argparse
+import itertools
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from harness import Figures, interleave, make_parser, print_table, run_json
+
+DIRECTIONS = ("write", "read")
+Settings = tuple[str, str, int, int]  # Engine, block size, depth and jobs.
+
+
+def run_fio(file: Path, size: int, direction: str, settings: Settings) -> float:
+    engine, block, depth, jobs = settings
+    report = run_json(
+        # Huge pages, which Swapline's pool has too, let a request have fewer segments.
+        *("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"),
+        *("fio", "--name=race", "--direct=1", "--group_reporting", "--output-format=json"),
+        *(f"--filename={file}", f"--size={size // jobs}", f"--offset_increment={size // jobs}"),
+        *(f"--rw={direction}", f"--ioengine={engine}", f"--bs={block}", f"--iodepth={depth}"),
+        f"--numjobs={jobs}",
+    )
+    return float(report["jobs"][0][direction]["bw_bytes"])
+
+
+def tune_fio(file: Path, size: int, candidates: Sequence[Settings]) -> Callable[[], Figures]:
+    run_fio(file, size, "write", ("io_uring", "4M", 8, 1))  # So that no run writes new blocks.
+    best = {
+        direction: max(candidates, key=partial(run_fio, file, size, direction))
+        for direction in DIRECTIONS
+    }
+    print(f"fio's best (engine, block, depth, jobs): {best}\n")
+    return lambda: {way: run_fio(file, size, way, best[way]) for way in DIRECTIONS}
+
+
+def run_store(args: argparse.Namespace, size: int, *options: str) -> Figures:
+    command = (args.swapline, "bench", "io", "--json", "--mode=write,read", f"--dir={args.dir}")
+    result = run_json(*command, f"--size={size}", *options)
+    return {way: result[f"{way}_bytes_per_second"] for way in DIRECTIONS}
+
+
+def race(runners: dict[str, Callable[[], Figures]], rounds: int) -> None:
+    medians = interleave(runners, rounds)
+    rows = [
+        [name]
+        + [f"{rate[way] / 1e9:.2f} ({rate[way] / medians['fio'][way]:.2f}x)" for way in DIRECTIONS]
+        for name, rate in medians.items()
+    ]
+    print_table(["", "write, GB/s", "read, GB/s"], rows)
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--backends", default="io_uring,libaio,threads")
+    parser.add_argument("--device", help="also race tensors on this GPU, such as cuda")
+    args = parser.parse_args()
+    engines = ("io_uring", "libaio")
+    with tempfile.TemporaryDirectory(dir=args.dir) as folder:
+        file = Path(folder) / "fio"
+        size = 2 << 30
+        sweep = itertools.product(engines, ("1M", "4M", "16M"), (4, 32), (1, 2))
+        runners = {"fio": tune_fio(file, size, list(sweep))}
+        for backend in args.backends.split(","):
+            runners[backend] = partial(run_store, args, size, f"--backend={backend}")
+        runners["unaligned"] = partial(run_store, args, size, "--unaligned")
+        if args.device:
+            on_gpu = (f"--device={args.device}", "--memory=64MiB", f"--tensor-size={size}")
+            runners[args.device] = partial(run_store, args, size, *on_gpu)
+        race(runners, args.rounds)
+
+        size = 16384 * (16 << 10)
+        sweep = itertools.product(engines, ("16k",), (32, 128, 256), (1, 2))
+        runners = {"fio": tune_fio(file, size, list(sweep))}
+        runners["16 KiB tensors"] = partial(run_store, args, size, "--tensor-size=16KiB")
+        race(runners, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
