@@ -3,7 +3,7 @@
 VENV := build/venv
 DEMO := build/demo
 
-.PHONY: all configure test demo lint sanitize clean
+.PHONY: all configure python test demo lint sanitize clean
 
 all: configure
 	cmake --build --preset release
@@ -12,13 +12,19 @@ configure:
 	tools/setup.sh build
 	cmake --preset release
 
+# The package becomes importable from build/python.
+python: $(VENV)/ready
+	tools/setup.sh build
+	cmake --preset release -DSWAPLINE_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
+	cmake --build --preset release
+
 $(VENV)/ready: tests/requirements.txt
 	tools/setup.sh test
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --requirement $<
 	touch $@
 
-test: all $(VENV)/ready
+test: python
 	ctest --preset release
 	$(VENV)/bin/pytest
 
@@ -31,7 +37,7 @@ demo: configure
 	@echo
 	build/bin/swapline inspect $(DEMO)/store
 
-lint: configure $(VENV)/ready
+lint: python
 	tools/setup.sh lint
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" tools/lint.sh
 

@@ -1,5 +1,6 @@
 target_sources(swapline PRIVATE
   activations/activations.cpp
+  optimizer/agreement.cpp
   optimizer/arithmetic.cpp
   optimizer/cache.cpp
   optimizer/context.cpp

@@ -35,6 +35,13 @@ const TypeFacts& facts_of(DType dtype) {
 std::string_view name_of(DType dtype) { return facts_of(dtype).name; }
 unsigned bits_of(DType dtype) { return facts_of(dtype).bits; }
 
+DType dtype_named(std::string_view name) {
+  for (unsigned code = 0; code < dtype_count; ++code) {
+    if (name_of(static_cast<DType>(code)) == name) return static_cast<DType>(code);
+  }
+  fail(ErrorCode::invalid_argument, "there is no element type {}", in_quotes(name));
+}
+
 std::uint64_t count_of(const Shape& shape) {
   if (shape.size() > most_dimensions) {
     fail(ErrorCode::invalid_argument, "a shape of {} dimensions is past the limit of {}",

@@ -20,6 +20,16 @@ struct LossScaling {
   std::uint64_t growth_interval = 2000;
 };
 
+/// This process's place in a job whose ranks each train a shard. Constructing a durable swapper and
+/// taking a checkpoint are then collective, and resuming finds the newest checkpoint that every
+/// rank has. Each rank's store is the subdirectory rank-N of each path.
+struct Ranks {
+  unsigned rank;
+  unsigned count;
+  /// Given this rank's message, returns every rank's, in order.
+  std::function<std::vector<std::string>(const std::string&)> all_gather;
+};
+
 struct SwapperOptions {
   std::vector<std::filesystem::path> paths;  // One directory for each drive, in any order.
   std::uint64_t memory = default_memory;     // What transfers do not need caches state.
@@ -27,6 +37,7 @@ struct SwapperOptions {
   bool durable = false;
   Retention keep{};
   std::optional<LossScaling> loss_scaling{};
+  std::optional<Ranks> ranks{};
   IoOptions io{};
 
   // Neither of these changes any result, and 0 chooses well.
@@ -110,9 +121,13 @@ class OptimizerSwapper {
   SwapId add_flat_partition(std::size_t group, std::span<const FlatMember> members,
                             unsigned rank = 0);
 
+  /// Says that the caller's weights now lie elsewhere, on any device, with the same type and count.
+  void move_weights(const SwapId& id, const TensorView& weights);
+
   /// Call it once all is registered. If the store has a checkpoint, this checks the layout against
   /// it and restores everything, weights included; until then such a store takes no other call.
   std::optional<Resumed> resume();
+  bool awaits_resume() const;
 
   /// Lends a whole gradient, of the parameter's gradient type, until the next `step` returns.
   void set_gradient(const SwapId& id, const ConstTensorView& gradient);

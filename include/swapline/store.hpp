@@ -114,6 +114,9 @@ class Store : public Tensors {
   /// Commits if anything has changed, and lets go of the files. No other call may be under way.
   void close();
 
+  /// Closes without committing.
+  void abandon() { tensors_.reset(); }
+
   Stats stats() const;
   IoReport report() const;
 

@@ -39,6 +39,7 @@ enum class DType : std::uint8_t {
 inline constexpr unsigned dtype_count = 23;
 
 std::string_view name_of(DType dtype);
+DType dtype_named(std::string_view name);
 unsigned bits_of(DType dtype);
 
 /// Empty for a scalar.

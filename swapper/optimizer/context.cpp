@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "aio/fail.hpp"
+#include "swapper/optimizer/agreement.hpp"
 
 namespace swapline::optimizer {
 namespace {
@@ -25,7 +26,7 @@ std::shared_ptr<store::TensorStore> open_store(const SwapperOptions& options) {
   const std::uint64_t share =
       options.memory / staging_divisor / std::max<std::size_t>(options.paths.size(), 1);
   return aio::make_process_bound<store::TensorStore>(
-      StoreOptions{options.paths, options.memory, options.durable, options.keep, options.io},
+      StoreOptions{own_paths(options), options.memory, options.durable, options.keep, options.io},
       std::clamp(share, least_staging, most_staging_per_drive));
 }
 

@@ -68,7 +68,14 @@ SwapId OptimizerSwapper::add_flat_partition(std::size_t group, std::span<const F
   return opened().sound().registry.add_flat_partition(group, members, rank);
 }
 
+void OptimizerSwapper::move_weights(const SwapId& id, const TensorView& weights) {
+  Impl& impl = opened().sound();
+  concerning(id.text(), [&] { impl.registry.move_weights(impl.find(id), weights); });
+}
+
 std::optional<Resumed> OptimizerSwapper::resume() { return opened().resume(); }
+
+bool OptimizerSwapper::awaits_resume() const { return opened().awaits_resume(); }
 
 void OptimizerSwapper::set_gradient(const SwapId& id, const ConstTensorView& gradient) {
   Impl& impl = opened().ready();

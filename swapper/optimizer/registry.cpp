@@ -143,14 +143,40 @@ void Registry::record(AddressMap& addresses, const Parameter& parameter, std::si
                                              index};
 }
 
-void Registry::insert(Parameter parameter) {
-  Layout& layout = context_.layout;
-  const std::size_t index = layout.parameters.size();
+void Registry::note_home(const Parameter& parameter, std::size_t index) {
   record(addresses_, parameter, index);
   if (const int gpu = parameter.place.gpu;
       gpu >= 0 && std::ranges::count(context_.gpus, gpu) == 0) {
     context_.gpus.push_back(gpu);
   }
+}
+
+void Registry::move_weights(ParameterRange range, const TensorView& weights) {
+  Parameter& parameter = context_.layout.parameters[range.first];
+  if (range.count != 1 || parameter.stored || parameter.lent_gradient != nullptr) {
+    fail(ErrorCode::invalid_state,
+         "only one parameter's own weights can move, and not while it has a lent gradient");
+  }
+  if (weights.dtype != parameter.dtype || weights.count() != parameter.count) {
+    fail(ErrorCode::invalid_argument, "it was registered as {} elements of {}, but is now {}",
+         parameter.count, name_of(parameter.dtype),
+         swapline::describe(weights.dtype, weights.shape));
+  }
+  context_.engine.devices.check_memory(weights.place, weights.data, weights.bytes());
+  if (parameter.count == 0) return;
+  // Another parameter may have moved into the old place already.
+  const auto old =
+      addresses_.find({parameter.place.gpu, reinterpret_cast<std::uintptr_t>(parameter.weights)});
+  if (old != addresses_.end() && old->second.second == range.first) addresses_.erase(old);
+  parameter.weights = static_cast<std::byte*>(weights.data);
+  parameter.place = weights.place.on_host() ? Place::host() : Place::cuda(weights.place.gpu);
+  note_home(parameter, range.first);
+}
+
+void Registry::insert(Parameter parameter) {
+  Layout& layout = context_.layout;
+  const std::size_t index = layout.parameters.size();
+  note_home(parameter, index);
   const std::uint32_t capacity = context_.tile_capacity(parameter);
   layout.append(std::move(parameter));
   layout.cut_into_tiles(index, capacity);

@@ -25,6 +25,8 @@ class Registry {
              const ParameterOptions& options, bool stored);
   SwapId add_flat_partition(std::size_t group, std::span<const FlatMember> members, unsigned rank);
 
+  void move_weights(ParameterRange range, const TensorView& weights);
+
  private:
   using Address = std::pair<int, std::uintptr_t>;  // A GPU, or -1, and an address there.
   using AddressMap =
@@ -42,6 +44,7 @@ class Registry {
   static std::optional<std::size_t> find_overlap(const AddressMap& addresses,
                                                  const Parameter& parameter);
   static void record(AddressMap& addresses, const Parameter& parameter, std::size_t index);
+  void note_home(const Parameter& parameter, std::size_t index);
   void insert(Parameter parameter);
 
   Context& context_;

@@ -46,8 +46,9 @@ Trainer::Trainer(const SwapperOptions& options, Rule rule)
       cache(context),
       registry(context),
       gradients(context, cache),
-      loss_scaling_(options.loss_scaling),
-      awaits_resume_(has_section(context.tensors->base)) {
+      loss_scaling_(options.loss_scaling) {
+  if (options.ranks && options.durable) agreement_.emplace(*options.ranks, *context.tensors);
+  awaits_resume_ = has_section(context.tensors->base);
   if (loss_scaling_) loss_scale_ = LossScale{loss_scaling_->initial};
   registry.add_group(std::move(rule));
 }
@@ -150,6 +151,7 @@ std::vector<Tile*> Trainer::all_tiles() {
 Transfer Trainer::checkpoint(const CheckpointOptions& options) {
   require_ready();
   context.volume.history.validate(options);
+  if (agreement_) agreement_->confirm_previous();
   context.quiesce();
   const std::vector<Tile*> tiles = all_tiles();
   cache.flush(tiles, {PageKind::state, PageKind::weights});
@@ -158,6 +160,7 @@ Transfer Trainer::checkpoint(const CheckpointOptions& options) {
     checkpoint_interval_ = steps_this_run_ - last_checkpoint_;
   }
   last_checkpoint_ = steps_this_run_;
+  if (agreement_) return agreement_->checkpoint(manifest(), options);
   return context.volume.history.checkpoint(manifest(), options);
 }
 

@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 
+#include "swapper/optimizer/agreement.hpp"
 #include "swapper/optimizer/gradients.hpp"
 #include "swapper/optimizer/registry.hpp"
 #include "swapper/optimizer/section.hpp"
@@ -38,6 +39,7 @@ class Trainer {
   std::optional<Resumed> resume();
   Resumed roll_back(const CheckpointId& checkpoint);
 
+  bool awaits_resume() const { return awaits_resume_; }
   double loss_scale() const { return loss_scale_ ? loss_scale_->value : 1; }
   Stats stats() const;
 
@@ -59,7 +61,8 @@ class Trainer {
 
   std::optional<LossScaling> loss_scaling_;
   std::optional<LossScale> loss_scale_;
-  bool awaits_resume_;
+  std::optional<Agreement> agreement_;
+  bool awaits_resume_ = false;
   std::exception_ptr failure_;
   std::uint64_t steps_this_run_ = 0;
   std::uint64_t last_checkpoint_ = never;  // In steps of this run.

@@ -49,7 +49,7 @@ class Decoder {
 
   template <class T>
   T fixed() {
-    T value;
+    T value{};
     take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }

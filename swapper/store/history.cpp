@@ -183,16 +183,23 @@ aio::Task History::make_durable(Entry entry, std::string bytes) {
     const std::lock_guard lock(mutex_);
     const auto later = std::ranges::find_if(
         entries_, [&](const Entry& other) { return other.file.number > entry.file.number; });
-    apply_retention(*entries_.insert(later, std::move(entry)));
+    const std::uint64_t number = entries_.insert(later, std::move(entry))->file.number;
+    if (retires_itself_) apply_retention(number);
   }
   retire_doomed();
 }
 
-void History::apply_retention(const Entry& newest) {
+void History::retire_before(std::uint64_t checkpoint) {
+  settle();
+  apply_retention(checkpoint);
+  retire_doomed();
+}
+
+void History::apply_retention(std::uint64_t newest) {
   unsigned unnamed = 0;
   std::set<std::string_view> names;
   for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
-    if (entry->doomed || entry->file.number > newest.file.number) continue;
+    if (entry->doomed || entry->file.number > newest) continue;
     if (!entry->info.damage.empty()) continue;  // Left for a person to look at.
     if (entry->file.kind == ManifestKind::live || entry->file.number == 0) {
       entry->doomed = true;

@@ -36,6 +36,11 @@ class History {
   /// Waits for the checkpoint before, then makes this one durable in the background.
   Transfer checkpoint(Manifest manifest, const CheckpointOptions& options);
 
+  /// For ranks, whose old checkpoints stay until all of them have a newer one.
+  void retire_only_on_request() { retires_itself_ = false; }
+  void retire_before(std::uint64_t checkpoint);
+  std::uint64_t next_number() const { return next_number_; }
+
   std::vector<CheckpointInfo> checkpoints();
   Manifest load(const CheckpointId& id);
   void remove(const CheckpointId& id);
@@ -61,7 +66,7 @@ class History {
   Entry& find(const CheckpointId& id);
   Entry stamp(Manifest& manifest, ManifestKind kind);
   aio::Task make_durable(Entry entry, std::string bytes);
-  void apply_retention(const Entry& newest);
+  void apply_retention(std::uint64_t newest);
   void retire_doomed();
   void remember_failure();
 
@@ -70,6 +75,7 @@ class History {
   Space& space_;
   bool durable_;
   Retention keep_;
+  bool retires_itself_ = true;
   std::uint64_t next_number_ = 0;
   std::uint64_t written_before_ = 0;
   std::optional<Manifest> newest_;

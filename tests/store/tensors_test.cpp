@@ -49,7 +49,7 @@ TEST_P(TensorsTest, EveryTypeShapeAndNameSurvivesReopening) {
         const std::string id = "../\n\"é/" + describe(dtype, shape) + std::string(1, '\0');
         Bytes bytes = random_bytes(bytes_of(dtype, count_of(shape)), expected.size());
         store.put(id, {bytes.data(), dtype, shape}).wait();
-        expected[id] = {{dtype, shape}, std::move(bytes)};
+        expected[id] = {{dtype, shape}, bytes};
       }
     }
   }

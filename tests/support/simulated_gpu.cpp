@@ -1,4 +1,5 @@
 #include <atomic>
+#include <bit>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
@@ -24,8 +25,7 @@ int gpu_of(const void* address) {
 std::byte* retagged(const void* address, int gpu) {
   const std::uintptr_t plain =
       reinterpret_cast<std::uintptr_t>(address) & ((1ULL << tag_shift) - 1);
-  return reinterpret_cast<std::byte*>(plain | static_cast<std::uintptr_t>(gpu + 1)
-                                                  << tag_shift);  // NOLINT(*-int-to-ptr)
+  return std::bit_cast<std::byte*>(plain | static_cast<std::uintptr_t>(gpu + 1) << tag_shift);
 }
 
 void copy_bytes(void* to, const void* from, std::size_t size) {

@@ -29,12 +29,6 @@ Rule rule_named(const std::string& name) {
   return AdamW{};
 }
 
-DType dtype_named(const std::string& name) {
-  unsigned code = 0;
-  while (name_of(static_cast<DType>(code)) != name) ++code;
-  return static_cast<DType>(code);
-}
-
 /// One array that holds all tensors end to end, filled with values between -reach and reach.
 class RandomTensors {
  public:

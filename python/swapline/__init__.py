@@ -1,0 +1,33 @@
+"""Swapline keeps training state on NVMe. `Store` and `FileIo` work without torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from swapline._core import FileIo, Handle, Store
+from swapline.errors import Error, InvalidArgumentError
+
+if TYPE_CHECKING:
+    from swapline import deepspeed, optim
+    from swapline._activations import offload_activations
+    from swapline._offload import offload
+
+__all__ = [
+    "Error",
+    "FileIo",
+    "Handle",
+    "InvalidArgumentError",
+    "Store",
+    "deepspeed",
+    "offload",
+    "offload_activations",
+    "optim",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """What needs torch is imported on first use."""
+    if name in ("deepspeed", "optim"):
+        return importlib.import_module(f"swapline.{name}")
+    if module := {"offload": "_offload", "offload_activations": "_activations"}.get(name):
+        return getattr(importlib.import_module(f"swapline.{module}"), name)
+    raise AttributeError(f"module 'swapline' has no attribute {name!r}")
