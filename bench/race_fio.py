@@ -14,11 +14,10 @@ DIRECTIONS = ("write", "read")
 Settings = tuple[str, str, int, int]  # Engine, block size, depth and jobs.
 
 
-def run_fio(file: Path, size: int, direction: str, settings: Settings) -> float:
+def run_fio(file: Path, size: int, huge_pages: bool, direction: str, settings: Settings) -> float:
     engine, block, depth, jobs = settings
     report = run_json(
-        # Huge pages, which Swapline's pool has too, let a request have fewer segments.
-        *("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"),
+        *("env", f"GLIBC_TUNABLES=glibc.malloc.hugetlb={int(huge_pages)}"),
         *("fio", "--name=race", "--direct=1", "--group_reporting", "--output-format=json"),
         *(f"--filename={file}", f"--size={size // jobs}", f"--offset_increment={size // jobs}"),
         *(f"--rw={direction}", f"--ioengine={engine}", f"--bs={block}", f"--iodepth={depth}"),
@@ -27,14 +26,14 @@ def run_fio(file: Path, size: int, direction: str, settings: Settings) -> float:
     return float(report["jobs"][0][direction]["bw_bytes"])
 
 
-def tune_fio(file: Path, size: int, candidates: Sequence[Settings]) -> Callable[[], Figures]:
-    run_fio(file, size, "write", ("io_uring", "4M", 8, 1))  # So that no run writes new blocks.
-    best = {
-        direction: max(candidates, key=partial(run_fio, file, size, direction))
-        for direction in DIRECTIONS
-    }
-    print(f"fio's best (engine, block, depth, jobs): {best}\n")
-    return lambda: {way: run_fio(file, size, way, best[way]) for way in DIRECTIONS}
+def tune_fio(
+    file: Path, size: int, candidates: Sequence[Settings], huge_pages: bool = False
+) -> Callable[[], Figures]:
+    fio = partial(run_fio, file, size, huge_pages)
+    fio("write", ("io_uring", "4M", 8, 1))  # So that no run writes new blocks.
+    best = {way: max(candidates, key=partial(fio, way)) for way in DIRECTIONS}
+    print(f"fio's best (engine, block, depth, jobs), huge pages {huge_pages}: {best}\n")
+    return lambda: {way: fio(way, best[way]) for way in DIRECTIONS}
 
 
 def run_store(args: argparse.Namespace, size: int, *options: str) -> Figures:
@@ -62,8 +61,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.dir) as folder:
         file = Path(folder) / "fio"
         size = 2 << 30
-        sweep = itertools.product(engines, ("1M", "4M", "16M"), (4, 32), (1, 2))
-        runners = {"fio": tune_fio(file, size, list(sweep))}
+        sweep = list(itertools.product(engines, ("1M", "4M"), (4, 32), (1, 2)))
+        runners = {"fio": tune_fio(file, size, sweep)}
+        # The store's tensors are on ordinary pages, but its own pool is on huge ones.
+        runners["fio on huge pages"] = tune_fio(file, size, sweep, huge_pages=True)
         for backend in args.backends.split(","):
             runners[backend] = partial(run_store, args, size, f"--backend={backend}")
         runners["unaligned"] = partial(run_store, args, size, "--unaligned")
@@ -73,8 +74,8 @@ def main() -> None:
         race(runners, args.rounds)
 
         size = 16384 * (16 << 10)
-        sweep = itertools.product(engines, ("16k",), (32, 128, 256), (1, 2))
-        runners = {"fio": tune_fio(file, size, list(sweep))}
+        sweep = list(itertools.product(engines, ("16k",), (32, 128, 256), (1, 2)))
+        runners = {"fio": tune_fio(file, size, sweep)}
         runners["16 KiB tensors"] = partial(run_store, args, size, "--tensor-size=16KiB")
         race(runners, args.rounds)
 

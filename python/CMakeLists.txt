@@ -9,6 +9,7 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/module.cpp
   binding/optimizer.cpp
   binding/store.cpp)
+target_compile_options(nanobind-static PRIVATE -w)
 target_link_libraries(_core PRIVATE swapline_internal)
 # Keeps the static CUDA runtime apart from the one that torch loads.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

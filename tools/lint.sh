@@ -7,4 +7,4 @@ git ls-files -z '*.cpp' '*.hpp' | xargs -0 clang-format-14 --dry-run --Werror
 ruff check
 ruff format --check
 mypy
-run-clang-tidy-19 -p build -quiet -j "$(nproc)"
+run-clang-tidy-19 -p build -quiet -j "$(nproc)" "^$PWD/(?!build)"

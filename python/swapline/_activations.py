@@ -30,8 +30,12 @@ class offload_activations(torch.autograd.graph.saved_tensors_hooks):
     `least_bytes`, stay where they are.
     """
 
-    def __init__(self, path: Paths, memory: int | str = "256MiB", least_bytes: int | str = "64KiB") -> None:
-        hooks = _Hooks(_core.ActivationOffload(expanded(path), memory), _core.parse_size(least_bytes))
+    def __init__(
+        self, path: Paths, memory: int | str = "256MiB", least_bytes: int | str = "64KiB"
+    ) -> None:
+        hooks = _Hooks(
+            _core.ActivationOffload(expanded(path), memory), _core.parse_size(least_bytes)
+        )
         super().__init__(hooks.pack, hooks.unpack)
         self._hooks = hooks
 
@@ -58,7 +62,11 @@ class _Hooks:
         if isinstance(base, torch.nn.Parameter) or (base.is_leaf and base.requires_grad):
             return False  # Something else keeps it in memory anyway.
         is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        if type(tensor) is not torch.Tensor or not is_dense or not (tensor.is_cpu or tensor.is_cuda):
+        if (
+            type(tensor) is not torch.Tensor
+            or not is_dense
+            or not (tensor.is_cpu or tensor.is_cuda)
+        ):
             return False
         is_broadcast = tensor.nbytes > tensor.untyped_storage().nbytes()
         return tensor.nbytes >= self.least_bytes and not is_broadcast
@@ -84,6 +92,8 @@ class _Hooks:
                     "modified by an inplace operation"
                 )
             return kept
-        out = torch.empty_permuted(packed.shape, packed.order, dtype=packed.dtype, device=packed.device)
+        out = torch.empty_permuted(
+            packed.shape, packed.order, dtype=packed.dtype, device=packed.device
+        )
         self.engine.load(packed.saved, _as_bytes(out.permute(packed.order)), _stream_of(out))
         return out

@@ -163,7 +163,9 @@ class _Offloaded(torch.optim.Optimizer):
             if key in state_dict["state"]:
                 super().load_state_dict({**state_dict, "state": {key: state_dict["state"][key]}})
                 loaded[parameter] = self.state[parameter]
-                self._swapper.store.put_many(self._swapper.swap_out(parameter, loaded[parameter])).wait()
+                self._swapper.store.put_many(
+                    self._swapper.swap_out(parameter, loaded[parameter])
+                ).wait()
         self.state = self._swapper.state = loaded
 
     def stats(self) -> dict[str, Any]:

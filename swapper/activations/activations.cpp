@@ -13,7 +13,7 @@
 namespace swapline {
 namespace {
 
-constexpr std::uint64_t largest_staging = 32_MiB;
+constexpr std::uint64_t largest_staging = 16_MiB;
 
 SwapId id_of(std::uint64_t serial) { return fmt::format("activation {}", serial); }
 

@@ -9,7 +9,8 @@
 namespace swapline {
 namespace {
 
-constexpr std::uint64_t staging_per_drive = 32_MiB;
+// Several times what a drive needs in flight, and little enough to stay in the CPU's cache.
+constexpr std::uint64_t staging_per_drive = 16_MiB;
 
 store::TensorStore& opened(const std::shared_ptr<store::TensorStore>& tensors) {
   if (!tensors) fail(ErrorCode::invalid_state, "the store is closed");

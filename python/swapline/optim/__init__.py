@@ -43,7 +43,9 @@ class Adam(SwappedOptimizer):
     ) -> None:
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
         defaults.update(maximize=maximize, foreach=foreach, capturable=capturable, fused=fused)
-        defaults.update(differentiable=differentiable, decoupled_weight_decay=decoupled_weight_decay)
+        defaults.update(
+            differentiable=differentiable, decoupled_weight_decay=decoupled_weight_decay
+        )
         super().__init__(params, defaults, **options)
 
     def _rule_of(self, group: Group) -> RuleSpec:
@@ -69,8 +71,19 @@ class AdamW(Adam):
         **options: Unpack[SwapOptions],
     ) -> None:
         super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, foreach=foreach, maximize=maximize,
-            capturable=capturable, differentiable=differentiable, fused=fused, decoupled_weight_decay=True, **options,
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            **options,
         )
 
     def _rule_of(self, group: Group) -> RuleSpec:

@@ -168,7 +168,9 @@ class SwappedOptimizer(torch.optim.Optimizer):
             saved = _extra.decode(load())
         self._extra = saved["extra"]
         self._resumed_settings = []
-        for initial, before, now in zip(self._initial_settings, saved["initial"], saved["now"], strict=False):
+        for initial, before, now in zip(
+            self._initial_settings, saved["initial"], saved["now"], strict=False
+        ):
             # An argument that differs from the saved run's was changed on purpose, and wins.
             changed = {key for key in initial if initial[key] != before.get(key)}
             changed |= {f"initial_{key}" for key in changed}
@@ -200,7 +202,10 @@ class SwappedOptimizer(torch.optim.Optimizer):
                 numbers[parameter]: state
                 for group in self.param_groups
                 for parameter in group["params"]
-                if (state := states.get(model.entries[parameter]) or self._unstepped_state(group, parameter))
+                if (
+                    state := states.get(model.entries[parameter])
+                    or self._unstepped_state(group, parameter)
+                )
             },
             "param_groups": [
                 {**group, "params": [numbers[parameter] for parameter in group["params"]]}
@@ -222,14 +227,18 @@ class SwappedOptimizer(torch.optim.Optimizer):
         saved_groups = state_dict["param_groups"]
         sizes = [len(group["params"]) for group in self.param_groups]
         if (saved_sizes := [len(group["params"]) for group in saved_groups]) != sizes:
-            raise InvalidArgumentError(f"the state dict has groups of {saved_sizes} parameters, and this optimizer {sizes}")
+            raise InvalidArgumentError(
+                f"the state dict has groups of {saved_sizes} parameters, and this optimizer {sizes}"
+            )
 
         states = {}
         settings = []
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             _require_same_names(group, saved)
             # How the other optimizer ran is no part of its state.
-            settings.append({k: v for k, v in settings_of(saved).items() if k not in UNSUPPORTED_KEYS})
+            settings.append(
+                {k: v for k, v in settings_of(saved).items() if k not in UNSUPPORTED_KEYS}
+            )
             self._require_same_rule(group, {**group, **settings[-1]})
             for parameter, key in zip(group["params"], saved["params"], strict=True):
                 entry = self._model.entries[parameter]

@@ -33,7 +33,6 @@ class Model:
         entries = self._make_entries(group, index)
         self.engine.set_group(index, rule)
         self._groups.append(list(group["params"]))
-        
 
         plain = [entry for entry in entries if not isinstance(entry.parameter, DTensor)]
         layout = [(entry.name, entry.parameter.shape, entry.parameter.dtype) for entry in plain]

@@ -26,7 +26,9 @@ class Peers:
 
     def __init__(self, ranks: Ranks, export: Callable[[], Iterator[bytes]]) -> None:
         token = ranks.all_gather(secrets.token_hex(8))[0]
-        self._store = dist.PrefixStore(f"swapline/{token}", dist.distributed_c10d._get_default_store())
+        self._store = dist.PrefixStore(
+            f"swapline/{token}", dist.distributed_c10d._get_default_store()
+        )
         self._rank = ranks.rank
         self._export = export
         self._stopped = threading.Event()

@@ -76,7 +76,9 @@ class StateMover:
             self._read(batch, values.split([piece.count for piece in batch]))
             yield bytes(message)
 
-    def read(self, entries: Sequence[Entry], others: Mapping[int, Iterator[bytes]]) -> dict[Entry, State]:
+    def read(
+        self, entries: Sequence[Entry], others: Mapping[int, Iterator[bytes]]
+    ) -> dict[Entry, State]:
         """The state of those entries that have any. `others` has the other ranks' exports."""
         own = self.parts_of(self._model.ranks.rank, entries)
         shares = {self._model.ranks.rank: (own, [self.summary_of(part) for part in own])}
@@ -84,7 +86,12 @@ class StateMover:
             summaries = [Summary(*pair) for pair in json.loads(next(messages))]
             shares[rank] = (self.parts_of(rank, self._model.shared), summaries)
         states = self._allocate(
-            {part.entry: summary for share in shares.values() for part, summary in zip(*share, strict=True) if summary.steps}
+            {
+                part.entry: summary
+                for share in shares.values()
+                for part, summary in zip(*share, strict=True)
+                if summary.steps
+            }
         )
 
         pieces = [piece for batch in batches(*shares[self._model.ranks.rank]) for piece in batch]
@@ -92,14 +99,17 @@ class StateMover:
         for rank, messages in others.items():
             for batch, message in zip(batches(*shares[rank]), messages, strict=True):
                 values = torch.frombuffer(bytearray(message), dtype=torch.float32)
-                for piece, got in zip(batch, values.split([one.count for one in batch]), strict=True):
+                for piece, got in zip(
+                    batch, values.split([one.count for one in batch]), strict=True
+                ):
                     window(states[piece.part.entry], piece).copy_(got)
         return states
 
     def _allocate(self, summaries: Mapping[Entry, Summary]) -> dict[Entry, State]:
         keys = [(entry, field) for entry, summary in summaries.items() for field in summary.fields]
         states: dict[Entry, State] = {
-            entry: {"step": torch.tensor(float(summary.steps), device="cpu")} for entry, summary in summaries.items()
+            entry: {"step": torch.tensor(float(summary.steps), device="cpu")}
+            for entry, summary in summaries.items()
         }
         tensors = self.allocate_like([entry.parameter for entry, _ in keys])
         for (entry, field), tensor in zip(keys, tensors, strict=True):
@@ -108,7 +118,9 @@ class StateMover:
 
     def allocate_like(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         specs = [(local(parameter).shape, torch.float32) for parameter in parameters]
-        return list(map(_sharded_like, parameters, file_backed(self._engine.directories()[0], specs)))
+        return list(
+            map(_sharded_like, parameters, file_backed(self._engine.directories()[0], specs))
+        )
 
     def _read(self, pieces: Sequence[Piece], outs: Sequence[torch.Tensor]) -> None:
         specs = [(p.part.slot, p.field, out, p.first) for p, out in zip(pieces, outs, strict=True)]
@@ -121,22 +133,28 @@ class StateMover:
             given = {key for key, value in state.items() if value is not None} - {"step", "master"}
             if state and given != needed:
                 raise InvalidArgumentError(
-                    f"the state of {entry.label} has {sorted(given)}, but its rule keeps {sorted(needed)}", entry.name
+                    f"the state of {entry.label} has {sorted(given)}, but its rule keeps {sorted(needed)}",
+                    entry.name,
                 )
         shape = local(entry.parameter).shape
         for field, value in state.items():
             if field != "step" and value is not None and local(value).shape != shape:
                 raise InvalidArgumentError(
-                    f"{field} of {entry.label} is {tuple(local(value).shape)}, but the parameter is {tuple(shape)}", entry.name
+                    f"{field} of {entry.label} is {tuple(local(value).shape)}, but the parameter is {tuple(shape)}",
+                    entry.name,
                 )
 
     def write(self, states: Mapping[Entry, Mapping[str, Any]]) -> None:
         """An empty state starts its parameter afresh. Types and devices convert a batch at a time."""
         parts = self.parts_of(self._model.ranks.rank, states)
         # torch's SGD keeps no count, and treats every step but the first alike.
-        steps = {entry: int(state.get("step", 1 if state else 0)) for entry, state in states.items()}
+        steps = {
+            entry: int(state.get("step", 1 if state else 0)) for entry, state in states.items()
+        }
         parts = [part for part in parts if steps[part.entry] or self._engine.steps_of(part.slot)]
-        summaries = [Summary(steps[part.entry], self._engine.fields_of(part.slot)) for part in parts]
+        summaries = [
+            Summary(steps[part.entry], self._engine.fields_of(part.slot)) for part in parts
+        ]
 
         def values_of(piece: Piece) -> torch.Tensor:
             entry = piece.part.entry
@@ -151,7 +169,9 @@ class StateMover:
             for count, batch in enumerate([*batches(parts, summaries), []], 1):
                 pending += batch
                 if count % BATCHES_IN_A_WRITE == 0 or not batch:
-                    self._engine.write_state([(p.part.slot, p.field, values_of(p), p.first) for p in pending])
+                    self._engine.write_state(
+                        [(p.part.slot, p.field, values_of(p), p.first) for p in pending]
+                    )
                     pending = []
         for part, summary in zip(parts, summaries, strict=True):
             self._engine.set_steps(part.slot, summary.steps)
@@ -191,5 +211,7 @@ class StateView(Mapping[torch.Tensor, Mapping[str, Any]]):
     def __getitem__(self, parameter: torch.Tensor) -> Mapping[str, Any]:
         entry = self._model.entries[parameter]
         if any(part.owner != self._model.ranks.rank for part in entry.parts):
-            raise InvalidArgumentError(f"other ranks hold the state of {entry.label}; use state_dict()", entry.name)
+            raise InvalidArgumentError(
+                f"other ranks hold the state of {entry.label}; use state_dict()", entry.name
+            )
         return MappingProxyType(self._mover.read([entry], {}).get(entry, {}))
