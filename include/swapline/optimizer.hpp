@@ -101,6 +101,8 @@ class OptimizerSwapper {
  public:
   /// `rule` is that of group 0.
   OptimizerSwapper(const SwapperOptions& options, Rule rule);
+  OptimizerSwapper(OptimizerSwapper&&) noexcept = default;
+  OptimizerSwapper& operator=(OptimizerSwapper&&) noexcept = default;
 
   std::size_t add_group(Rule rule);
   /// A group's hyperparameters, to be changed between steps: `rule<AdamW>().lr = 3e-4`.

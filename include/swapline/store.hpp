@@ -85,6 +85,7 @@ class Tensors {
 
  protected:
   explicit Tensors(std::shared_ptr<store::TensorStore> tensors) : tensors_(std::move(tensors)) {}
+  Tensors(Tensors&&) noexcept = default;
   friend class OptimizerSwapper;
 
   /// Throws if closed, or if a failure has gone unseen.

@@ -81,14 +81,13 @@ bool describe_memory(const dltensor& tensor, TensorView& view) {
 }
 
 bool import_directly(nb::handle object, Array& array) {
-  constexpr std::uint8_t complex_code = 5;  // Only `__dlpack__` notices a pending conjugation.
   const ExchangeApi* api = exchange_api_of(object.type());
   dltensor tensor;
   if (api == nullptr || api->view(object.ptr(), &tensor) != 0) {
     PyErr_Clear();
     return false;
   }
-  if (tensor.dtype.code == complex_code || !describe_memory(tensor, array.view)) return false;
+  if (!describe_memory(tensor, array.view)) return false;
   Place& place = array.view.place;
   if (!place.on_host() && api->current_stream(on_cuda, place.gpu, &place.stream) != 0)
     throw nb::python_error();
@@ -129,6 +128,19 @@ bool import_as(nb::handle object, Array& array) {
 }
 
 }  // namespace
+
+Array import_array(nb::handle object, Use use) {
+  // torch may leave a change of sign pending, which DLPack cannot express.
+  const bool is_lazy = nb::hasattr(object, "is_neg") && (nb::cast<bool>(object.attr("is_neg")()) ||
+                                                         nb::cast<bool>(object.attr("is_conj")()));
+  if (is_lazy && use == Use::target) {
+    fail(ErrorCode::invalid_argument,
+         "it is written in place, so it cannot be a negated or conjugated view");
+  }
+  Array array;
+  import_array(is_lazy ? object.attr("clone")() : nb::borrow(object), use, array);
+  return array;
+}
 
 void import_array(nb::handle object, Use use, Array& array) {
   if (import_directly(object, array)) return;

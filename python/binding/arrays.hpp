@@ -22,12 +22,10 @@ enum class Use {
 
 /// Takes anything with DLPack or the buffer protocol. On a GPU, the view's stream is one whose
 /// work so far includes the producer's.
-void import_array(nb::handle object, Use use, Array& array);
+Array import_array(nb::handle object, Use use);
 
-inline Array import_array(nb::handle object, Use use) {
-  Array array;
-  import_array(object, use, array);
-  return array;
-}
+/// The same for parameters and gradients, which are never lazily negated or conjugated. It reuses
+/// the memory of `array`.
+void import_array(nb::handle object, Use use, Array& array);
 
 }  // namespace swapline::python

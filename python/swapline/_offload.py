@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from swapline import _core
 from swapline._files import Paths, expanded, file_backed
@@ -188,6 +189,10 @@ def offload(optimizer: AnyOptimizer, path: Paths, memory: int | str = "256MiB") 
         raise InvalidArgumentError(
             f"{kind.__name__} computes over all parameters at once (as with max_grad_norm), so it "
             "cannot be stepped in batches"
+        )
+    if any(isinstance(one, DTensor) for group in optimizer.param_groups for one in group["params"]):
+        raise InvalidArgumentError(
+            "offload does not support DTensor parameters; swapline.optim does"
         )
     if "step" in vars(optimizer):
         raise InvalidArgumentError("call offload before creating a scheduler")

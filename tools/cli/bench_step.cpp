@@ -100,15 +100,13 @@ class StepBenchmark {
                               .durable = options_.durable,
                               .io = options_.io},
                              rule_named(options_.rule));
-    const std::uint64_t stride = options_.tensors > 0
-                                     ? divide_up(options_.parameters, options_.tensors)
-                                     : default_tensor_elements;
-    for (std::uint64_t first = 0; first < options_.parameters; first += stride) {
-      const std::uint64_t count = std::min(stride, options_.parameters - first);
+    std::uint64_t first = 0;
+    for (const std::uint64_t count : options_.tensor_counts) {
       items_.push_back(
           {swapper.add(fmt::format("tensor.{}", items_.size()), weights.slice(first, count),
                        {.gradient_type = gradient_dtype, .scale = scale}),
            gradients.slice(first, count)});
+      first += count;
     }
     const double setup_seconds = setup.seconds();
 
@@ -205,9 +203,21 @@ void print_text(const BenchStepOptions& options, const Json& result) {
 
 }  // namespace
 
-void bench_step(const BenchStepOptions& options) {
-  if (options.parameters == 0 || options.steps == 0) {
-    fail(ErrorCode::invalid_argument, "--params and --steps must be at least 1");
+void bench_step(BenchStepOptions options) {
+  constexpr std::uint64_t most_tensors = 10'000'000;
+  std::vector<std::uint64_t>& counts = options.tensor_counts;
+  if (!counts.empty())
+    options.parameters = std::accumulate(counts.begin(), counts.end(), std::uint64_t{0});
+  if (options.parameters == 0 || options.steps == 0 || options.tensors > most_tensors) {
+    fail(ErrorCode::invalid_argument,
+         "--params and --steps must be at least 1, and --tensors at most 10M");
+  }
+  if (counts.empty()) {
+    const std::uint64_t largest =
+        options.tensors > 0 ? divide_up(options.parameters, options.tensors)
+                            : std::max(default_tensor_elements, options.parameters / most_tensors);
+    for (std::uint64_t left = options.parameters; left > 0; left -= counts.back())
+      counts.push_back(std::min(left, largest));
   }
   const Json result = StepBenchmark(options).run();
   options.json ? print_json(result) : print_text(options, result);

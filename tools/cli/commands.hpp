@@ -17,7 +17,8 @@ struct BenchStepOptions {
   std::uint64_t parameters = 200'000'000;
   std::uint64_t memory = default_memory;
   std::uint64_t steps = 6;
-  std::uint64_t tensors = 0;  // 0: as many as it takes to keep each to 16M elements.
+  std::uint64_t tensors = 0;                 // 0: as many as it takes to keep each to 16M elements.
+  std::vector<std::uint64_t> tensor_counts;  // If given, these are the model.
   std::string rule = "adamw";
   std::string dtype = "bf16";
   std::string gradient_dtype;
@@ -55,7 +56,7 @@ struct DoctorOptions {
   bool json = false;
 };
 
-void bench_step(const BenchStepOptions& options);
+void bench_step(BenchStepOptions options);
 void bench_io(const BenchIoOptions& options);
 void inspect(const InspectOptions& options);
 void doctor(const DoctorOptions& options);

@@ -50,6 +50,12 @@ void add_bench_step(CLI::App& bench, BenchStepOptions& options) {
   add_count(command, "--steps", options.steps, "Steps to time, after four to warm up");
   add_count(command, "--tensors", options.tensors,
             "Cut the parameters into this many tensors; 0 for 16M each");
+  command
+      .add_option("--tensor-counts", options.tensor_counts,
+                  "A real model instead: the elements of each tensor")
+      ->delimiter(',')
+      ->transform(in_units(parse_count))
+      ->type_name("COUNT");
   command.add_option("--rule", options.rule)
       ->check(CLI::IsMember({"adamw", "adam", "sgd", "momentum", "adagrad", "lion"}))
       ->capture_default_str();

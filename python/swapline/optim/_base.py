@@ -71,8 +71,8 @@ class SwappedOptimizer(torch.optim.Optimizer):
         )
         self._model = Model(self._engine, ranks)
         self._mover = StateMover(self._model)
-        self._peers = Peers(ranks, self._mover.export) if ranks.count > 1 else None
-        self._finalizer = weakref.finalize(self, _close, self._engine, self._peers)
+        self._peers: Peers | None = None
+        self._finalizer = weakref.finalize(self, self._engine.close)
         try:
             super().__init__(params, defaults)
             self.state = StateView(self._model)  # type: ignore[assignment]
@@ -103,6 +103,10 @@ class SwappedOptimizer(torch.optim.Optimizer):
         except Error:
             self.param_groups.pop()
             raise
+        if self._model.shared and not self._peers:
+            self._peers = Peers(self._model.ranks, self._mover.export, self._engine.close)
+            self._finalizer.detach()
+            self._finalizer = weakref.finalize(self, self._peers.finish)
         self._initial_settings.append({key: _plain(param_group[key]) for key in self.defaults})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -192,7 +196,7 @@ class SwappedOptimizer(torch.optim.Optimizer):
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         model, peers = self._model, self._peers
-        others = set(range(model.ranks.count)) - {model.ranks.rank} if model.shared else set()
+        others = set(range(model.ranks.count)) - {model.ranks.rank}
         exports = {rank: peers.fetch(rank) for rank in others} if peers else {}
         states = self._mover.read(list(dict.fromkeys(model.entries.values())), exports)
 
@@ -269,7 +273,9 @@ class SwappedOptimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Waits for the last checkpoint, and lets go of the files. It takes no checkpoint."""
-        self._finalizer()
+        if self._peers:
+            self._peers.stop()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -279,12 +285,6 @@ class SwappedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise InvalidArgumentError("this optimizer cannot be pickled or copied; use state_dict()")
-
-
-def _close(engine: _core.Optimizer, peers: Peers | None) -> None:
-    if peers:
-        peers.stop()
-    engine.close()
 
 
 def _plain(value: Any) -> Any:

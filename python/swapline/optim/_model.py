@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from swapline import _core
 from swapline._interrupts import interrupts_deferred
-from swapline.errors import InvalidArgumentError
+from swapline.errors import Error, InvalidArgumentError
 from swapline.optim._parts import Entry, Part, local, share_out
 from swapline.optim._ranks import Ranks, replicas_of
 
@@ -53,7 +53,12 @@ class Model:
         ]
         if candidates and not self.entries:
             self.replicas = replicas_of(candidates[0].parameter)
+        taken = {entry.name: entry.parameter for entry in self.entries.values()}
         for entry in candidates:
+            if entry.name and taken.setdefault(entry.name, entry.parameter) is not entry.parameter:
+                raise Error(
+                    f"two parameters are named {entry.label}", "duplicate_id", id=entry.name
+                )
             if (replicas := replicas_of(entry.parameter)) != self.replicas:
                 raise InvalidArgumentError(
                     f"{entry.label} is replicated on {replicas} ranks and the first parameter on "

@@ -119,6 +119,9 @@ def share_out(entries: Sequence[Entry], ranks: int) -> None:
     stretch = max(1, -(-sum(counts) // ranks))
     for entry, count, end in zip(entries, counts, accumulate(counts), strict=True):
         start = end - count
-        for owner in range(start // stretch, -(-end // stretch) if count else 0):
+        if count == 0:
+            entry.parts.append(Part(entry, 0, 0, 0))  # It still counts its steps.
+            continue
+        for owner in range(start // stretch, -(-end // stretch)):
             first, last = max(start, owner * stretch), min(end, (owner + 1) * stretch)
             entry.parts.append(Part(entry, owner, first - start, last - first))

@@ -4,8 +4,10 @@ Under DDP it is usual for rank 0 alone to call `state_dict`, so that cannot be a
 rank has a thread that answers through the job's key-value store.
 """
 
+import contextlib
 import itertools
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,23 +24,34 @@ MESSAGES_AHEAD = 3
 
 
 class Peers:
-    """Constructing it is collective. `export` yields this rank's messages, of a few MiB each."""
+    """Constructing it is collective. `export` yields this rank's messages, of a few MiB each.
 
-    def __init__(self, ranks: Ranks, export: Callable[[], Iterator[bytes]]) -> None:
+    A rank that finishes first goes on answering until the others have finished too, since one of
+    them may be about to save. Then it calls `close`.
+    """
+
+    def __init__(
+        self, ranks: Ranks, export: Callable[[], Iterator[bytes]], close: Callable[[], None]
+    ) -> None:
         token = ranks.all_gather(secrets.token_hex(8))[0]
         self._store = dist.PrefixStore(
             f"swapline/{token}", dist.distributed_c10d._get_default_store()
         )
-        self._rank = ranks.rank
+        self._ranks = ranks
         self._export = export
+        self._close = close
+        self._served = 0
+        self._finished = False
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="swapline-peers", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="swapline-peers")
         self._thread.start()
+
+    def finish(self) -> None:
+        self._finished = True
 
     def stop(self) -> None:
         self._stopped.set()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self._thread.join()
 
     def fetch(self, rank: int) -> Iterator[bytes]:
         request = f"{rank}/{self._store.add(f'{rank}', 1)}"
@@ -54,17 +67,31 @@ class Peers:
                 return
             yield body
 
+    def _run(self) -> None:
+        # The store goes when the job ends, and then nobody is left to ask.
+        with contextlib.suppress(RuntimeError):
+            while (
+                not (self._finished or self._stopped.is_set())
+                and threading.main_thread().is_alive()
+            ):
+                self._serve()
+            self._store.add("finished", 1)
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            has_crashed = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+            while not (has_crashed or self._stopped.is_set()) and time.monotonic() < deadline:
+                if self._store.add("finished", 0) == self._ranks.count:
+                    break
+                self._serve()
+        if self._finished:
+            self._close()
+
     def _serve(self) -> None:
-        served = 0
-        while not self._stopped.wait(IDLE_SECONDS):
-            try:
-                while served < self._store.add(f"{self._rank}", 0):
-                    served += 1
-                    self._answer(f"{self._rank}/{served}")
-            except Error:
-                continue  # The rank that asked has lost interest.
-            except RuntimeError:
-                return  # The job is ending, and its store has gone.
+        if self._served < self._store.add(f"{self._ranks.rank}", 0):
+            self._served += 1
+            with contextlib.suppress(Error):  # The rank that asked has lost interest.
+                self._answer(f"{self._ranks.rank}/{self._served}")
+        else:
+            self._stopped.wait(IDLE_SECONDS)
 
     def _answer(self, request: str) -> None:
         for index, message in enumerate(self._framed_export()):
@@ -85,7 +112,6 @@ class Peers:
         while not condition():
             if self._stopped.wait(BUSY_SECONDS) or time.monotonic() > deadline:
                 raise Error(
-                    f"{whom} does not answer; every rank's optimizer must stay open until "
-                    "state_dict has returned, so put a barrier after saving",
+                    f"{whom} does not answer; close no rank's optimizer before state_dict has returned",
                     "unavailable",
                 )

@@ -48,6 +48,7 @@ class Ranks:
             )
             for entry in entries
             for part in entry.parts
+            if part.count
         ]
         for work in pending:
             work.wait()
