@@ -24,6 +24,7 @@ def train(zero, nvme_path):
     initial = [parameter.detach().clone() for parameter in model.parameters()]
     config = {
         "train_micro_batch_size_per_gpu": 4,
+        "gradient_clipping": 0.0,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {
             "stage": 3,
@@ -49,6 +50,7 @@ def train(zero, nvme_path):
         "initial": initial,
         "weights": weights,
         "op": type(handle).__module__,
+        "swapped_parameters": len(list(nvme_path.rglob("*_param.tensor.swp"))),
         "swapped_bytes": sum(file.stat().st_size for file in nvme_path.rglob("*.swp")),
     }
 

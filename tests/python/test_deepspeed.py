@@ -7,6 +7,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -266,8 +267,9 @@ def test_a_short_file_is_an_error(handle, file):
 def test_validation_notices_a_difference(handle, file):
     data = pinned_copy(handle, random_bytes(4096))
     handle.pwrite(data, file, True, True)
+    deadline = time.monotonic() + 30
     while not file.exists() or file.read_bytes() != content(data):
-        pass
+        assert time.monotonic() < deadline
     data += 1
     with pytest.raises(swapline.Error, match=r"validation failed.*tensor\.swp"):
         handle.wait()
@@ -399,6 +401,7 @@ def test_zero3_learns_the_same_weights_as_with_cpu_offload(child_environment, tm
     reference = results.pop("cpu")
     assert not any(map(torch.equal, reference["initial"], reference["weights"]))
     assert list(results) == ["optimizer", "pipelined", "parameters"]
+    assert results["parameters"]["swapped_parameters"] >= 2 * ranks
     for name, result in results.items():
         assert result["op"] == OURS, name
         assert result["swapped_bytes"] > 12 * 1001 * 1001, name

@@ -30,7 +30,7 @@ def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
 
 def release(tensor: torch.Tensor) -> bool:
     """The memory goes with its last view, so none is left dangling."""
-    return tensor.storage_offset() == 0 and _mappings.pop(_base_of(tensor), None) is not None
+    return not tensor.storage_offset() and _mappings.pop(_base_of(tensor), None) is not None
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:

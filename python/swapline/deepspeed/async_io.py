@@ -91,7 +91,7 @@ class aio_handle:
         return 0
 
     def wait(self) -> int:
-        """Returns how many operations were pending, or raises the first one's that failed."""
+        """Returns how many operations were pending, or raises the first failure."""
         with self._lock:
             return self._queue.wait()
 
