@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
 from harness import Figures, interleave, make_parser, print_table
+
 from swapline.deepspeed import async_io
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -13,8 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import swapline
 import torch
+
+import swapline
 from swapline.deepspeed import async_io
 
 pytestmark = pytest.mark.skipif(
