@@ -2,7 +2,8 @@
 #include <cuda_runtime_api.h>
 
 #include <memory>
-#include <type_traits>
+#include <mutex>
+#include <vector>
 
 #include "aio/device/runtime.hpp"
 #include "aio/fail.hpp"
@@ -73,17 +74,30 @@ std::shared_ptr<Resource> owned(int gpu, Resource* resource, Release release) {
           }};
 }
 
-std::shared_ptr<CUevent_st> record_event(int gpu, cudaStream_t stream) {
-  cudaEvent_t raw = nullptr;
-  require(cudaEventCreateWithFlags(&raw, cudaEventDisableTiming), "cudaEventCreate");
-  auto event = owned(gpu, raw, cudaEventDestroy);
-  require(cudaEventRecord(raw, stream), "cudaEventRecord");
-  return event;
-}
+/// Events that are free to be recorded again. They are reused rather than destroyed, since the last
+/// reference to one may go on a worker, which must not wait for the driver.
+struct SpareEvents {
+  std::mutex mutex;
+  std::vector<std::shared_ptr<CUevent_st>> events;
+};
 
 class CudaEvent final : public DeviceEvent {
  public:
-  CudaEvent(int gpu, cudaStream_t stream) : gpu_(gpu), event_(record_event(gpu, stream)) {}
+  CudaEvent(int gpu, std::shared_ptr<SpareEvents> spares, cudaStream_t stream)
+      : gpu_(gpu), spares_(std::move(spares)), event_(take_spare()) {
+    if (!event_) {
+      cudaEvent_t created = nullptr;
+      require(cudaEventCreateWithFlags(&created, cudaEventDisableTiming), "cudaEventCreate");
+      event_ = owned(gpu_, created, cudaEventDestroy);
+    }
+    require(cudaEventRecord(event_.get(), stream), "cudaEventRecord");
+  }
+
+  ~CudaEvent() override {
+    if (!home_.is_current()) return;
+    const std::lock_guard lock(spares_->mutex);
+    spares_->events.push_back(std::move(event_));
+  }
 
   void order_before(Stream stream) override {
     const OnGpu current(gpu_);
@@ -92,7 +106,17 @@ class CudaEvent final : public DeviceEvent {
   }
 
  private:
+  std::shared_ptr<CUevent_st> take_spare() {
+    const std::lock_guard lock(spares_->mutex);
+    if (spares_->events.empty()) return nullptr;
+    std::shared_ptr<CUevent_st> spare = std::move(spares_->events.back());
+    spares_->events.pop_back();
+    return spare;
+  }
+
+  HomeProcess home_;
   int gpu_;
+  std::shared_ptr<SpareEvents> spares_;
   std::shared_ptr<CUevent_st> event_;
 };
 
@@ -117,7 +141,7 @@ class CudaQueue final : public DeviceQueue {
 
   void follow(Stream stream) override {
     const OnGpu current(gpu_);
-    CudaEvent(gpu_, static_cast<cudaStream_t>(stream)).order_before(stream_.get());
+    CudaEvent(gpu_, spare_events_, static_cast<cudaStream_t>(stream)).order_before(stream_.get());
   }
 
   void wait_until(const Flag& flag, std::uint32_t value) override {
@@ -139,7 +163,7 @@ class CudaQueue final : public DeviceQueue {
 
   std::shared_ptr<DeviceEvent> mark() override {
     const OnGpu current(gpu_);
-    return std::make_shared<CudaEvent>(gpu_, stream_.get());
+    return std::make_shared<CudaEvent>(gpu_, spare_events_, stream_.get());
   }
 
   void check() override {
@@ -166,6 +190,7 @@ class CudaQueue final : public DeviceQueue {
   static CUdeviceptr address_of(const Flag& flag) { return reinterpret_cast<CUdeviceptr>(&flag); }
 
   int gpu_;
+  std::shared_ptr<SpareEvents> spare_events_ = std::make_shared<SpareEvents>();
   std::shared_ptr<Flag> flags_;
   std::shared_ptr<CUstream_st> stream_;
 };

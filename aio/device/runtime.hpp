@@ -19,7 +19,7 @@ inline bool has_reached(const Flag& flag, std::uint32_t value) {
   return static_cast<std::int32_t>(flag.load(std::memory_order_acquire) - value) >= 0;
 }
 
-/// A point in a `DeviceQueue`.
+/// A point in a `DeviceQueue`. While the queue lives, destroying this makes no driver call.
 class DeviceEvent {
  public:
   virtual ~DeviceEvent() = default;

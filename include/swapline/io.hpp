@@ -42,7 +42,8 @@ struct IoReport {
 };
 
 /// Moves bytes between plain files and host or GPU memory, with direct I/O where the file system
-/// has it. Any address, length and offset works, from any thread. The files carry no checksums.
+/// has it. Any address, length and offset works, from any thread. The files carry no checksums,
+/// and transfers that overlap are in no order.
 class FileIo {
  public:
   explicit FileIo(std::uint64_t memory = 64_MiB, const IoOptions& options = {});

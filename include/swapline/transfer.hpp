@@ -15,7 +15,7 @@ struct Operation;
 ///
 /// The memory given to a transfer must stay valid, and otherwise unused, until it is done, so
 /// dropping the handle waits. A failure that nobody saw through `wait` is thrown by the next call
-/// on the object that started the transfer.
+/// on the object that started the transfer, and that call does nothing else.
 class Transfer {
  public:
   Transfer() = default;  // Already done.

@@ -130,15 +130,20 @@ bool import_as(nb::handle object, Array& array) {
 }  // namespace
 
 Array import_array(nb::handle object, Use use) {
+  Array array;
+  if (!nb::hasattr(object, "is_neg")) {
+    import_array(object, use, array);
+    return array;
+  }
   // torch may leave a change of sign pending, which DLPack cannot express.
-  const bool is_lazy = nb::hasattr(object, "is_neg") && (nb::cast<bool>(object.attr("is_neg")()) ||
-                                                         nb::cast<bool>(object.attr("is_conj")()));
+  const bool is_lazy =
+      nb::cast<bool>(object.attr("is_neg")()) || nb::cast<bool>(object.attr("is_conj")());
   if (is_lazy && use == Use::target) {
     fail(ErrorCode::invalid_argument,
          "it is written in place, so it cannot be a negated or conjugated view");
   }
-  Array array;
-  import_array(is_lazy ? object.attr("clone")() : nb::borrow(object), use, array);
+  // An alias of our own keeps the memory even if the caller gives the tensor other `data`.
+  import_array(object.attr(is_lazy ? "clone" : "detach")(), use, array);
   return array;
 }
 

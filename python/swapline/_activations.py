@@ -74,6 +74,7 @@ class _Hooks:
     def pack(self, tensor: torch.Tensor) -> _Packed | tuple[torch.Tensor, int]:
         if not self._is_worth_moving(tensor):
             return tensor.detach(), tensor._version
+        packed: _Packed
         version, packed = self.recent.get(tensor, (None, None))
         if version != tensor._version:
             order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)

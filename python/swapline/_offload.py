@@ -126,7 +126,7 @@ class _Offloaded(torch.optim.Optimizer):
                         f"{type(self).__name__} keeps figures over all parameters in its groups, "
                         "so it cannot be stepped in batches"
                     )
-            leaving = {}
+            leaving: dict[str, torch.Tensor] = {}
             for _, parameter in batch:
                 leaving |= swapper.swap_out(parameter, self.state.get(parameter, {}))
             if writing:

@@ -151,7 +151,7 @@ TEST_P(GpuPipeline, CallsThatLockTheDriverDoNotDeadlockWithAWaitingStream) {
   Store store = open();
   const Bytes data = random_bytes(12_MiB, 1);
   const Array tensor = upload(Bytes(data.size()));
-  const Array crowd = upload(Bytes(2_MiB));
+  const Array crowd = upload(Bytes(1_KiB));
   store.put("t", upload(data).view).wait();
   std::vector<Place> consumers;
   while (consumers.size() < 40) consumers.push_back(Place::cuda(0, gpu->new_stream(0)));
@@ -160,9 +160,11 @@ TEST_P(GpuPipeline, CallsThatLockTheDriverDoNotDeadlockWithAWaitingStream) {
     std::this_thread::sleep_for(300ms);
     paused.reset();
   });
+  // These end, and let go of their events, on the workers while the driver is locked.
+  for (int count = 0; count < 5; ++count) store.get_range("t", 0, crowd.view).detach();
   const Transfer reading = store.get("t", tensor.view);
   for (const Place consumer : consumers) reading.order_before(consumer.stream);
-  gpu->copy(consumers[0], crowd.view.data, tensor.view.data, 1_MiB);
+  gpu->copy(consumers[0], crowd.view.data, tensor.view.data, 1_KiB);
   gpu->block_the_driver(consumers[0]);
   reading.wait();
   EXPECT_TRUE(same(download(tensor), data));

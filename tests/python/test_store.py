@@ -131,7 +131,10 @@ def test_only_a_clean_close_commits(tmp_path):
 
 
 def test_the_last_reference_can_go_mid_write_and_waiting_frees_the_gil(store):
-    handle = store.put("t", torch.full((50_000_000,), 7, dtype=torch.uint8))
+    tensor = torch.full((50_000_000,), 7, dtype=torch.uint8)
+    handle = store.put("t", tensor)
+    tensor.data = torch.empty(0, dtype=torch.uint8)
+    del tensor
     gc.collect()
     torch.zeros(50_000_000, dtype=torch.uint8)
     waiters = [threading.Thread(target=handle.wait) for _ in range(3)]

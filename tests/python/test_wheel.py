@@ -23,6 +23,7 @@ def test_a_wheel_carries_its_libraries_and_runs_the_readme(root, tmp_path_factor
 
     (package,) = work.glob("venv/lib/*/site-packages/swapline")
     assert (package / "_core.pyi").exists()
+    assert (package / "deepspeed/_startup/sitecustomize.py").exists()
     libraries = re.findall(r"(lib\S+?)\.so\S* => (\S+)", run("ldd", *package.glob("_core*.so")))
     foreign = {name for name, path in libraries if not path.startswith(str(package))}
     assert foreign <= {"libc", "libm", "libstdc++", "libgcc_s", "libdl", "librt", "libpthread"}

@@ -41,7 +41,8 @@ class Adam(SwappedOptimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[SwapOptions],
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        defaults: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        defaults.update(amsgrad=amsgrad)
         defaults.update(maximize=maximize, foreach=foreach, capturable=capturable, fused=fused)
         defaults.update(
             differentiable=differentiable, decoupled_weight_decay=decoupled_weight_decay

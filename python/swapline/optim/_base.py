@@ -192,7 +192,7 @@ class SwappedOptimizer(torch.optim.Optimizer):
             self._resumed_settings = []
 
     def state_dict(self) -> dict[str, Any]:
-        """In torch's form. The tensors are fp32, on the CPU, and backed by a file beside the store."""
+        """In torch's form. The tensors are fp32, on the CPU, and backed by a file."""
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         model, peers = self._model, self._peers

@@ -12,7 +12,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.distributed_c10d import _get_default_store
 
 from swapline.errors import Error
 from swapline.optim._ranks import Ranks
@@ -34,9 +35,7 @@ class Peers:
         self, ranks: Ranks, export: Callable[[], Iterator[bytes]], close: Callable[[], None]
     ) -> None:
         token = ranks.all_gather(secrets.token_hex(8))[0]
-        self._store = dist.PrefixStore(
-            f"swapline/{token}", dist.distributed_c10d._get_default_store()
-        )
+        self._store = PrefixStore(f"swapline/{token}", _get_default_store())
         self._ranks = ranks
         self._export = export
         self._close = close
@@ -57,7 +56,7 @@ class Peers:
         request = f"{rank}/{self._store.add(f'{rank}', 1)}"
         for index in itertools.count():
             key = f"{request}/{index}"
-            self._wait_until(lambda key=key: self._store.check([key]), f"rank {rank}")
+            self._wait_until(key, exists=True, whom=f"rank {rank}")
             message = self._store.get(key)
             self._store.delete_key(key)
             kind, body = message[:1], message[1:]
@@ -95,9 +94,8 @@ class Peers:
 
     def _answer(self, request: str) -> None:
         for index, message in enumerate(self._framed_export()):
-            earlier = f"{request}/{index - MESSAGES_AHEAD}"
-            self._wait_until(lambda key=earlier: not self._store.check([key]), "a rank")
-            self._store.set(f"{request}/{index}", message)
+            self._wait_until(f"{request}/{index - MESSAGES_AHEAD}", exists=False, whom="a rank")
+            self._store.set(f"{request}/{index}", message)  # type: ignore[arg-type]
 
     def _framed_export(self) -> Iterator[bytes]:
         try:
@@ -107,11 +105,11 @@ class Peers:
         except Error as error:
             yield b"!" + str(error).encode(errors="replace")
 
-    def _wait_until(self, condition: Callable[[], bool], whom: str) -> None:
+    def _wait_until(self, key: str, exists: bool, whom: str) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while not condition():
+        while self._store.check([key]) != exists:
             if self._stopped.wait(BUSY_SECONDS) or time.monotonic() > deadline:
                 raise Error(
-                    f"{whom} does not answer; close no rank's optimizer before state_dict has returned",
+                    f"{whom} does not answer; do not close its optimizer during state_dict",
                     "unavailable",
                 )

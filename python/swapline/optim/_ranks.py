@@ -50,7 +50,7 @@ class Ranks:
             for part in entry.parts
             if part.count
         ]
-        for work in pending:
+        for work in filter(None, pending):
             work.wait()
 
     def require_replicas(self, entries: Sequence[Entry]) -> None:

@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     part: Part
     field: str
     first: int  # Within the part.
-    count: int
+    length: int
 
 
 def batches(parts: Sequence[Part], summaries: Sequence[Summary]) -> Iterator[list[Piece]]:
@@ -50,7 +50,7 @@ def batches(parts: Sequence[Part], summaries: Sequence[Summary]) -> Iterator[lis
 
 def window(state: Mapping[str, Any], piece: Piece) -> torch.Tensor:
     start = piece.part.first + piece.first
-    return local(state[piece.field]).reshape(-1)[start : start + piece.count]
+    return local(state[piece.field]).reshape(-1)[start : start + piece.length]
 
 
 class StateMover:
@@ -71,9 +71,9 @@ class StateMover:
         summaries = [self.summary_of(part) for part in parts]
         yield json.dumps(summaries).encode()
         for batch in batches(parts, summaries):
-            message = bytearray(4 * sum(piece.count for piece in batch))
+            message = bytearray(4 * sum(piece.length for piece in batch))
             values = torch.frombuffer(message, dtype=torch.float32)
-            self._read(batch, values.split([piece.count for piece in batch]))
+            self._read(batch, values.split([piece.length for piece in batch]))
             yield bytes(message)
 
     def read(
@@ -100,7 +100,7 @@ class StateMover:
             for batch, message in zip(batches(*shares[rank]), messages, strict=True):
                 values = torch.frombuffer(bytearray(message), dtype=torch.float32)
                 for piece, got in zip(
-                    batch, values.split([one.count for one in batch]), strict=True
+                    batch, values.split([one.length for one in batch]), strict=True
                 ):
                     window(states[piece.part.entry], piece).copy_(got)
         return states
@@ -133,19 +133,21 @@ class StateMover:
             given = {key for key, value in state.items() if value is not None} - {"step", "master"}
             if state and given != needed:
                 raise InvalidArgumentError(
-                    f"the state of {entry.label} has {sorted(given)}, but its rule keeps {sorted(needed)}",
+                    f"the state of {entry.label} has {sorted(given)}, but its rule keeps "
+                    f"{sorted(needed)}",
                     entry.name,
                 )
         shape = local(entry.parameter).shape
         for field, value in state.items():
             if field != "step" and value is not None and local(value).shape != shape:
                 raise InvalidArgumentError(
-                    f"{field} of {entry.label} is {tuple(local(value).shape)}, but the parameter is {tuple(shape)}",
+                    f"{field} of {entry.label} is {tuple(local(value).shape)}, but the "
+                    f"parameter is {tuple(shape)}",
                     entry.name,
                 )
 
     def write(self, states: Mapping[Entry, Mapping[str, Any]]) -> None:
-        """An empty state starts its parameter afresh. Types and devices convert a batch at a time."""
+        """An empty state starts its parameter afresh. Values convert a batch at a time."""
         parts = self.parts_of(self._model.ranks.rank, states)
         # torch's SGD keeps no count, and treats every step but the first alike.
         steps = {
@@ -162,7 +164,7 @@ class StateMover:
                 return window(states[entry], piece).to("cpu", torch.float32)
             if piece.field == "master":
                 return window({"master": entry.weights()}, piece).to("cpu", torch.float32)
-            return torch.zeros(piece.count, dtype=torch.float32, device="cpu")
+            return torch.zeros(piece.length, dtype=torch.float32, device="cpu")
 
         with self._model.visible():
             pending: list[Piece] = []
@@ -183,6 +185,7 @@ def _sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
         return shard
     # Not `from_local`, which would move the shard to the GPU.
     spec = parameter._spec
+    assert spec.tensor_meta
     meta = spec.tensor_meta._replace(dtype=shard.dtype)
     return DTensor(shard, spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
 
