@@ -10,14 +10,9 @@
 namespace swapline::optimizer {
 namespace {
 
-constexpr std::size_t block_elements = 128;
-constexpr std::size_t prefetch_elements = 512;
+constexpr std::size_t block_elements = 256;
 
 struct alignas(64) Scratch : std::array<float, block_elements> {};
-
-void prefetch_block(const void* data, std::size_t element_bytes) {
-  rules::prefetch(data, block_elements * element_bytes, prefetch_elements * element_bytes);
-}
 
 }  // namespace
 
@@ -76,11 +71,6 @@ SegmentOutcome TileArithmetic::replay_and_update(std::size_t segment,
     RuleBlock block = block_at(span.offset + at, std::min(block_elements, span.count - at));
     std::byte* const live = step.weights + at * weights_.element_bytes;
     const std::byte* const gradient = step.gradient + at * gradients_.element_bytes;
-    prefetch_block(live, weights_.element_bytes);
-    prefetch_block(gradient, gradients_.element_bytes);
-    for (std::size_t array = 0; array < tile_.state_arrays(); ++array) {
-      prefetch_block(state_ + array * tile_.count + span.offset + at, sizeof(float));
-    }
     replay_block(segment, span.offset + at, block, scratch.data());
     if (!tile_.has_master) {
       block.weights = reinterpret_cast<float*>(live);

@@ -11,6 +11,16 @@
 namespace swapline::rules {
 namespace {
 
+/// Asks for the `size` bytes that lie a page past `data`, which need not exist. The CPU's own
+/// prefetcher stops at the end of every page.
+void prefetch_next_page(const void* data, std::size_t size) {
+  constexpr std::size_t page = 4096;
+  constexpr std::size_t cache_line = 64;
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data) + page;
+  for (std::size_t at = 0; at < size; at += cache_line)
+    __builtin_prefetch(std::bit_cast<const void*>(start + at));
+}
+
 template <class Format>
 struct Loops {
   using Stored = typename Format::Stored;
@@ -63,7 +73,7 @@ struct Loops {
       stored += width;
     };
     for (std::size_t row = 0; row < count / lanes; ++row) {
-      prefetch(stored, lanes * sizeof(Stored), 4096);
+      prefetch_next_page(stored, lanes * sizeof(Stored));
       add_row(lanes);
     }
     add_row(count % lanes);

@@ -23,16 +23,6 @@ struct Codec {
 bool has_codec(DType dtype);
 Codec codec_of(DType dtype);
 
-/// Asks for the `size` bytes that lie `distance` past `data`, which need not exist. The CPU's own
-/// prefetcher stops at every page, and whenever a loop turns to another array.
-inline void prefetch(const void* data, std::size_t size, std::size_t distance) {
-  constexpr std::size_t cache_line = 64;
-  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data) + distance;
-  for (std::size_t at = 0; at < size; at += cache_line) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + at));  // NOLINT(*-int-to-ptr)
-  }
-}
-
 /// The greatest magnitude that is finite.
 float largest_finite(const float* values, std::size_t count);
 
