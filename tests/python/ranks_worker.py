@@ -168,5 +168,6 @@ if __name__ == "__main__":
         case(sys.argv[1], Path(sys.argv[2]) / case.__name__)
         dist.barrier()
     rank_zero_saves_after_the_others_have_ended(sys.argv[1], Path(sys.argv[2]))
+    left_open = open_run(sys.argv[1], Path(sys.argv[2]))
     print("all cases passed")
     dist.destroy_process_group()

@@ -21,9 +21,9 @@ def open_run(path, seed=0, device="cpu", **options):
     return model, swapline.optim.AdamW(model.named_parameters(), **options)
 
 
-@pytest.mark.parametrize("read_extra_early", [False, True])
+@pytest.mark.parametrize("habit", ["plain", "extra first", "reload first", "reload later"])
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
-def test_a_resumed_run_is_the_uninterrupted_one(schedule, read_extra_early, tmp_path, device):
+def test_a_resumed_run_is_the_uninterrupted_one(schedule, habit, tmp_path, device):
     model, optimizer = open_run(tmp_path, device=device)
     assert optimizer.extra is None
     scheduler = schedule(optimizer)
@@ -33,8 +33,12 @@ def test_a_resumed_run_is_the_uninterrupted_one(schedule, read_extra_early, tmp_
     optimizer.close()
 
     resumed, optimizer = open_run(tmp_path, seed=1, device=device)
-    early = optimizer.extra if read_extra_early else None
+    early = optimizer.extra if habit == "extra first" else None
+    if habit == "reload first":
+        optimizer.load_state_dict(optimizer.state_dict())
     scheduler = schedule(optimizer)
+    if habit == "reload later":
+        optimizer.load_state_dict(optimizer.state_dict())
     scheduler.load_state_dict((early or optimizer.extra)["scheduler"])
     train(resumed, optimizer, range(optimizer.steps_done, 8), scheduler)
     assert_same(resumed, model)

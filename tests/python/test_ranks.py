@@ -19,3 +19,4 @@ def test_two_ranks(kind, tmp_path, environment):
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("all cases passed") == 2
+    assert list(tmp_path.rglob("swapline-scratch-*")) == []

@@ -145,6 +145,7 @@ class SwappedOptimizer(torch.optim.Optimizer):
 
     def checkpoint(self, extra: Any = None, name: str = "") -> _core.Handle:
         """Saves the state, the weights, the groups' settings and `extra`, in the background."""
+        self._undo_scheduler_start()
         settings = [settings_of(group) for group in self.param_groups]
         saved = _extra.encode({"extra": extra, "initial": self._initial_settings, "now": settings})
         with self._model.visible():
@@ -193,6 +194,7 @@ class SwappedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's form. The tensors are fp32, on the CPU, and backed by a file."""
+        self._undo_scheduler_start()
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         model, peers = self._model, self._peers
@@ -252,7 +254,9 @@ class SwappedOptimizer(torch.optim.Optimizer):
         self._mover.write(states)
         for group, loaded in zip(self.param_groups, settings, strict=True):
             group.update(loaded)
-        self._resumed_settings = []
+        if self._resumed_settings:  # Accelerate's `prepare` loads an optimizer's own state dict.
+            self._resumed_settings = settings
+            self._undo_scheduler_start()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

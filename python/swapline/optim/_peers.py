@@ -47,6 +47,8 @@ class Peers:
 
     def finish(self) -> None:
         self._finished = True
+        if not self._thread.is_alive():  # At exit, Python has joined it already.
+            self._close()
 
     def stop(self) -> None:
         self._stopped.set()
