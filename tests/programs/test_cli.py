@@ -21,7 +21,7 @@ def test_bench_step_keeps_to_its_bytes_and_its_memory(cli, tmp_path, durable):
     options = ("--dir", tmp_path, "--params", "30M", "--memory", "32MiB", "--steps", 3)
     (result,) = cli.json("bench", "step", *options, *durable)
     assert result["step_seconds"] > 0
-    assert result["peak_resident_bytes"] <= result["caller_bytes"] + (32 + 64) * MIB
+    assert 0 < result["peak_resident_bytes"] - result["caller_bytes"] <= (32 + 64) * MIB
     assert [path.name for path in tmp_path.iterdir()] == ["swapline.data"]
     if result["read_bytes_per_param"] == 0:
         pytest.skip("the kernel counts no traffic for this file system")

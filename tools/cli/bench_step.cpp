@@ -1,6 +1,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <fstream>
 #include <list>
 #include <numeric>
 
@@ -57,12 +58,22 @@ class RandomTensors {
   DType dtype_;
 };
 
+/// Not getrusage's figure, which starts from that of whatever program launched this one.
+std::uint64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {
+  }
+  std::uint64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1_KiB;
+}
+
 /// The kernel's counters for this process.
 struct Usage {
   double cpu_seconds;
   double bytes_read;
   double bytes_written;
-  std::uint64_t peak_resident_bytes;
 
   static Usage now() {
     constexpr double sector = 512;
@@ -73,7 +84,7 @@ struct Usage {
     };
     return {seconds(usage.ru_utime) + seconds(usage.ru_stime),
             sector * static_cast<double>(usage.ru_inblock),
-            sector * static_cast<double>(usage.ru_oublock), usage.ru_maxrss * 1_KiB};
+            sector * static_cast<double>(usage.ru_oublock)};
   }
 };
 
@@ -169,7 +180,7 @@ class StepBenchmark {
             {"cpu_ns_per_param", (after.cpu_seconds - before.cpu_seconds) / updates * 1e9},
             {"read_bytes_per_param", (after.bytes_read - before.bytes_read) / updates},
             {"written_bytes_per_param", (after.bytes_written - before.bytes_written) / updates},
-            {"peak_resident_bytes", after.peak_resident_bytes},
+            {"peak_resident_bytes", peak_resident_bytes()},
             {"disk_bytes", stats.disk_reserved}};
   }
 
