@@ -3,8 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-git ls-files -z '*.cpp' '*.hpp' | xargs -0 clang-format-14 --dry-run --Werror
+git ls-files -z '*.cpp' '*.hpp' '*.cu' | xargs -0 clang-format-14 --dry-run --Werror
 ruff check
 ruff format --check
 mypy
-run-clang-tidy-19 -p build -quiet -j "$(nproc)" "^$PWD/(?!build)"
+run-clang-tidy-22 -p build -quiet -j "$(nproc)" "^$PWD/(?!build).*\.cpp$"

@@ -5,9 +5,9 @@ set -euo pipefail
 declare -A packages=(
   [build]="g++ make cmake ninja-build pkg-config liburing-dev libaio-dev libxxhash-dev libfmt-dev
            nlohmann-json3-dev libcli11-dev libopenblas-dev libgtest-dev libgmock-dev
-           librapidcheck-dev libbenchmark-dev"
+           librapidcheck-dev libbenchmark-dev libopenmpi-dev openmpi-bin"
   [test]="git python3 python3-dev python3-venv"
-  [lint]="clang-format-14 clang-tidy-19"
+  [lint]="clang-format-14 clang-tidy-22"
   [bench]="fio e2fsprogs"
 )
 

@@ -53,14 +53,15 @@ const Driver& driver() {
 class OnGpu {
  public:
   explicit OnGpu(int gpu) {
-    driver().get_context(&saved_);
+    driver_.get_context(&saved_);
     cudaSetDevice(gpu);  // A failure here fails the next call too.
   }
   OnGpu(const OnGpu&) = delete;
   OnGpu& operator=(const OnGpu&) = delete;
-  ~OnGpu() { driver().set_context(saved_); }
+  ~OnGpu() { driver_.set_context(saved_); }
 
  private:
+  const Driver& driver_ = driver();
   CUcontext saved_ = nullptr;
 };
 
