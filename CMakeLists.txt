@@ -50,6 +50,9 @@ target_compile_options(swapline PUBLIC
 target_compile_options(swapline PRIVATE -fno-trapping-math)
 target_link_libraries(swapline PRIVATE
   Threads::Threads fmt::fmt PkgConfig::swapline_uring PkgConfig::swapline_xxhash aio)
+# Header-only, so programs that link the installed library do not need it.
+find_package(nlohmann_json 3.9 REQUIRED)
+target_link_libraries(swapline PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 add_subdirectory(aio)
 add_subdirectory(swapper)
 add_subdirectory(zero3)
@@ -61,7 +64,6 @@ target_link_libraries(swapline_internal INTERFACE swapline fmt::fmt)
 
 if(SWAPLINE_PROGRAMS)
   find_package(CLI11 REQUIRED)
-  find_package(nlohmann_json REQUIRED)
   add_subdirectory(tools)
   add_subdirectory(examples)
 endif()
