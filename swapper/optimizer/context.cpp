@@ -4,6 +4,8 @@
 
 #include "aio/fail.hpp"
 #include "swapper/optimizer/agreement.hpp"
+#include "swapper/optimizer/section.hpp"
+#include "swapper/store/loss.hpp"
 
 namespace swapline::optimizer {
 namespace {
@@ -13,6 +15,15 @@ constexpr std::uint64_t staging_divisor = 16;
 constexpr std::uint64_t least_staging = 10_MiB;
 constexpr std::uint64_t most_staging_per_drive = 128_MiB;
 constexpr std::uint32_t largest_default_tile = 1U << 18U;
+
+Error naming_owner(const store::SectionLoss& loss) {
+  const Layout layout = read_section(*loss.manifest).layout;
+  const auto owner = std::ranges::find_if(layout.tiles, [&](const Tile& tile) {
+    return tile.state.extent == loss.extent || tile.weights.extent == loss.extent ||
+           std::ranges::count(tile.log, loss.extent, &LogEntry::gradient) > 0;
+  });
+  return owner != layout.tiles.end() ? layout.about(*owner, loss) : Error(loss);
+}
 
 std::shared_ptr<store::TensorStore> open_store(const SwapperOptions& options) {
   if (options.tile_elements % cut_alignment != 0 || options.tile_elements > largest_tile) {
@@ -25,9 +36,13 @@ std::shared_ptr<store::TensorStore> open_store(const SwapperOptions& options) {
   }
   const std::uint64_t share =
       options.memory / staging_divisor / std::max<std::size_t>(options.paths.size(), 1);
-  return aio::make_process_bound<store::TensorStore>(
+  try {
+    return aio::make_process_bound<store::TensorStore>(
       StoreOptions{own_paths(options), options.memory, options.durable, options.keep, options.io},
       std::clamp(share, least_staging, most_staging_per_drive));
+  } catch (const store::SectionLoss& loss) {
+    throw naming_owner(loss);
+  }
 }
 
 aio::Task naming_tile(const Layout& layout, const Tile& tile, aio::Task task) {

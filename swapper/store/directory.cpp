@@ -1,6 +1,8 @@
 #include "swapper/store/directory.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -11,6 +13,20 @@
 namespace swapline::store {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+/// Whether this user could have made `directory`, and can sync its name. A mount point is older.
+bool may_be_unsynced(const fs::path& directory) {
+  struct stat own {};
+  struct stat parent {};
+  const fs::path above = directory.parent_path();
+  return ::stat(directory.c_str(), &own) == 0 && ::stat(above.c_str(), &parent) == 0 &&
+         own.st_dev == parent.st_dev && own.st_ino != parent.st_ino &&
+         ::access(above.c_str(), R_OK | W_OK) == 0;
+}
+
+}  // namespace
 
 std::string ManifestFile::name() const {
   static constexpr std::array<std::string_view, 3> prefixes = {"checkpoint", "live", "retired"};
@@ -52,14 +68,16 @@ bool file_exists(const fs::path& path) {
 
 void make_directory(aio::Engine& engine, const fs::path& path, bool durable) {
   fs::path prefix;
+  std::error_code error;
   for (const fs::path& part : path) {
-    const fs::path parent = prefix;
     prefix /= part;
-    std::error_code error;
-    const bool created = !fs::is_directory(prefix, error) && fs::create_directory(prefix, error);
+    if (!fs::is_directory(prefix, error)) fs::create_directory(prefix, error);
     if (error) throw system_error(error.value(), "create the directory", prefix);
-    if (created && durable) sync_directory(engine, parent);
   }
+  if (!durable || file_exists(path / data_name)) return;
+  // Whoever made them, here or before, may not have synced them.
+  for (fs::path child = path; may_be_unsynced(child); child = child.parent_path())
+    sync_directory(engine, child.parent_path());
 }
 
 void sync_file(aio::Engine& engine, const aio::File& file) {

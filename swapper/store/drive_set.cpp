@@ -62,17 +62,18 @@ bool is_unborn(const std::vector<Candidate>& candidates) {
   });
 }
 
-DriveSet create(aio::Engine& engine, const std::vector<fs::path>& directories, bool durable) {
-  DriveSet drives{{}, directories};
+void create(aio::Engine& engine, const std::vector<fs::path>& directories, bool durable) {
+  Manifest manifest;
   std::random_device entropy;
-  std::ranges::generate(drives.store_id, std::ref(entropy));
+  std::ranges::generate(manifest.store_id, std::ref(entropy));
   for (auto directory = directories.rbegin(); directory != directories.rend(); ++directory) {
     remove_file(engine, *directory / data_name);
+    // Otherwise a power cut could leave the headers of two attempts, or one without the first.
+    if (durable && directories.size() > 1) sync_directory(engine, *directory);
   }
-  Manifest manifest{.store_id = drives.store_id};
   for (const fs::path& directory : directories) {
     Encoder out;
-    out.fixed(drives.store_id);
+    out.fixed(manifest.store_id);
     out.number(directories.size());
     out.number(manifest.drive_paths.size());
     std::string block = seal(magic, out.bytes);
@@ -84,22 +85,11 @@ DriveSet create(aio::Engine& engine, const std::vector<fs::path>& directories, b
   manifest.info.unix_seconds = std::time(nullptr);
   const ManifestFile file{durable ? ManifestKind::checkpoint : ManifestKind::live, 0};
   publish_file(engine, directories.front() / file.name(), encode_manifest(manifest), durable);
-  return drives;
 }
 
 /// The directories that the newest readable manifest in `home` remembers.
 std::vector<std::string> remembered_paths(aio::Engine& engine, const fs::path& home) {
-  std::vector<ManifestFile> files = list_manifests(home);
-  const auto unowned = [](const Location& at) { return std::make_shared<Extent>(at, nullptr); };
-  for (; !files.empty(); files.pop_back()) {
-    try {
-      return read_manifest_file(engine, {home / files.back().name(), O_RDONLY}, unowned)
-          .drive_paths;
-    } catch (const Error&) {
-      continue;
-    }
-  }
-  return {};
+  return newest_readable_manifest(engine, home, false).value_or(Manifest{}).drive_paths;
 }
 
 [[noreturn]] void fail_missing_drive(aio::Engine& engine, const DriveSet& drives,
@@ -155,12 +145,29 @@ Manifest read_manifest_file(aio::Engine& engine, const aio::File& file, const Ad
   return decode_manifest(read_start(engine, file, size), file.path(), adopt);
 }
 
+std::optional<Manifest> newest_readable_manifest(aio::Engine& engine, const fs::path& home,
+                                                 bool only_checkpoints) {
+  std::vector<ManifestFile> files = list_manifests(home);
+  const auto unowned = [](const Location& at) { return std::make_shared<Extent>(at, nullptr); };
+  for (; !files.empty(); files.pop_back()) {
+    if (only_checkpoints && files.back().kind != ManifestKind::checkpoint) continue;
+    try {
+      return read_manifest_file(engine, {home / files.back().name(), O_RDONLY}, unowned);
+    } catch (const Error&) {
+      continue;
+    }
+  }
+  return std::nullopt;
+}
+
 DriveSet identify_drives(aio::Engine& engine, std::vector<fs::path> directories, Access access) {
   std::vector<Candidate> candidates;
   for (const fs::path& directory : directories) candidates.push_back(examine(engine, directory));
   if (is_unborn(candidates)) {
     if (access == Access::create || access == Access::scratch) {
-      return create(engine, directories, access == Access::create);
+      create(engine, directories, access == Access::create);
+      // Reads the headers back, since no checkpoint would outlive the loss of one.
+      return identify_drives(engine, std::move(directories), Access::write);
     }
     throw file_error(ErrorCode::missing_file, directories.front(), "holds no Swapline store");
   }

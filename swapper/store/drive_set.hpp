@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <vector>
 
 #include "swapper/store/drives.hpp"
@@ -20,5 +21,8 @@ DriveSet identify_drives(aio::Engine& engine, std::vector<std::filesystem::path>
 
 /// Reads a manifest without asking which store it belongs to.
 Manifest read_manifest_file(aio::Engine& engine, const aio::File& file, const AdoptExtent& adopt);
+std::optional<Manifest> newest_readable_manifest(aio::Engine& engine,
+                                                 const std::filesystem::path& home,
+                                                 bool only_checkpoints);
 
 }  // namespace swapline::store

@@ -9,6 +9,8 @@
 
 #include "aio/fail.hpp"
 #include "swapline/swap_id.hpp"
+#include "swapper/store/checksum.hpp"
+#include "swapper/store/encoding.hpp"
 
 namespace swapline::store {
 namespace {
@@ -33,6 +35,14 @@ bool remove_unless_pinned(aio::Engine& engine, const std::filesystem::path& path
   return true;
 }
 
+/// True of a whole manifest of any version.
+bool ends_in_its_checksum(aio::Engine& engine, const aio::File& manifest) {
+  const std::string bytes = read_start(engine, manifest, manifest.size());
+  const std::size_t covered = bytes.size() - sizeof(std::uint64_t);
+  return Decoder(bytes.substr(covered), manifest.path()).fixed<std::uint64_t>() ==
+         checksum_of(bytes.data(), covered);
+}
+
 }  // namespace
 
 History::History(aio::Engine& engine, Drives& drives, Space& space, bool durable, Retention keep)
@@ -50,6 +60,27 @@ History::History(aio::Engine& engine, Drives& drives, Space& space, bool durable
 }
 
 void History::load_all() {
+  read_entries();
+  if (std::ranges::all_of(entries_, &Entry::doomed)) {
+    throw file_error(ErrorCode::missing_file, drives_.home(),
+                     "holds a store's data, but its checkpoint manifest is missing");
+  }
+  const Entry& newest = *std::find_if(entries_.rbegin(), entries_.rend(),
+                                      [](const Entry& entry) { return !entry.doomed; });
+  for (Entry& entry : entries_) {
+    // What only an unsynced manifest names may never have reached the disk.
+    if (entry.doomed && !newest.damage &&
+        remove_unless_pinned(engine_, drives_.home() / entry.file.name())) {
+      entry.extents.clear();
+    }
+  }
+  const std::vector<const Location*> occupied = disjoint_extents();
+  newest_damage_ = newest.damage;
+  if (newest_damage_) newest_.reset();
+  space_.start(occupied);
+}
+
+void History::read_entries() {
   std::unordered_map<Location, ExtentRef, LocationHash> shared;
   const AdoptExtent adopt = [&](const Location& location) {
     ExtentRef& extent = shared[location];
@@ -60,42 +91,72 @@ void History::load_all() {
     next_number_ = file.number + 1;
     const bool resumable = file.kind == (durable_ ? ManifestKind::checkpoint : ManifestKind::live);
     Entry& entry = entries_.emplace_back(Entry{file, {.number = file.number}, {}, !resumable});
+    const aio::File opened(drives_.home() / file.name(), O_RDONLY);
     try {
-      Manifest manifest = drives_.read_manifest({drives_.home() / file.name(), O_RDONLY}, adopt);
+      Manifest manifest = drives_.read_manifest(opened, adopt);
       if (manifest.info.number != file.number) {
         throw file_error(ErrorCode::corrupt, manifest.file, "has been renamed");
       }
       entry.info = manifest.info;
       entry.extents = manifest.all_extents();
       written_before_ = std::max(written_before_, manifest.lifetime_bytes_written);
-      if (resumable) std::tie(newest_, newest_damage_) = std::pair(std::move(manifest), nullptr);
+      for (const ExtentRef& extent : entry.extents) drives_.require_present(*extent);
+      if (resumable) newest_ = std::move(manifest);
     } catch (const Error& error) {
-      // An unsynced manifest may be anything after a power cut.
+      // An unsynced manifest may be anything after a power cut, and damage may strike a version.
       const bool unreadable = error.code() == ErrorCode::corrupt ||
-                              (error.code() == ErrorCode::newer_format && !resumable);
+                              (error.code() == ErrorCode::newer_format &&
+                               (!resumable || !ends_in_its_checksum(engine_, opened)));
       if (!unreadable) throw;
-      entry.info.damage = error.what();
-      if (resumable) newest_damage_ = std::current_exception();
+      entry.give_up(error);
     }
   }
-  if (!newest_ && !newest_damage_) {
-    throw file_error(ErrorCode::missing_file, drives_.home(),
-                     "holds a store's data, but its checkpoint manifest is missing");
-  }
+}
 
-  std::vector<const Location*> occupied;
-  shared.clear();
-  for (Entry& entry : entries_) {
-    // What only an unsynced manifest names may never have reached the disk.
-    if (entry.doomed && !newest_damage_ &&
-        remove_unless_pinned(engine_, drives_.home() / entry.file.name())) {
-      entry.extents.clear();
+/// Sorted. A manifest that was unreadable for a while, or that a power cut has brought back, may
+/// name blocks that have been used again. It must not take the others down with it.
+std::vector<const Location*> History::disjoint_extents() {
+  while (true) {
+    std::vector<const Location*> all;
+    for (const Entry& entry : entries_) {
+      for (const ExtentRef& extent : entry.extents) all.push_back(extent.get());
     }
-    for (const ExtentRef& extent : entry.extents) occupied.push_back(extent.get());
+    std::ranges::sort(all, {},
+                      [](const Location* at) { return std::tuple(at->drive, at->offset, at); });
+    all.erase(std::ranges::unique(all).begin(), all.end());
+    const auto overlap = std::ranges::adjacent_find(all, [](auto* first, auto* second) {
+      return first->drive == second->drive && second->offset < first->end();
+    });
+    if (overlap == all.end()) return all;
+    give_up_older(overlap[0], overlap[1]);
   }
-  std::ranges::sort(occupied);
-  occupied.erase(std::ranges::unique(occupied).begin(), occupied.end());
-  space_.start(std::move(occupied));
+}
+
+void History::give_up_older(const Location* one, const Location* other) {
+  const auto claim_on = [this](const Location* extent) {
+    std::pair<bool, std::uint64_t> strongest;
+    for (const Entry& entry : entries_) {
+      if (entry.names(extent)) strongest = std::max(strongest, {!entry.doomed, entry.file.number});
+    }
+    return strongest;
+  };
+  const Location* const lost = std::ranges::min(one, other, {}, claim_on);
+  const std::string problem =
+      fmt::format("is damaged: the blocks at offset {} have been used again", lost->offset);
+  for (Entry& entry : entries_) {
+    if (entry.names(lost))
+      entry.give_up(file_error(ErrorCode::corrupt, drives_.home() / entry.file.name(), problem));
+  }
+}
+
+bool History::Entry::names(const Location* extent) const {
+  return std::ranges::any_of(extents, [&](const ExtentRef& own) { return own.get() == extent; });
+}
+
+void History::Entry::give_up(const Error& error) {
+  info.damage = error.what();
+  damage = std::make_exception_ptr(error);
+  extents.clear();
 }
 
 History::~History() {
@@ -138,7 +199,7 @@ void History::publish(Manifest manifest) {
     for (Entry& older : entries_) older.doomed |= older.file.kind == ManifestKind::live;
     entries_.push_back(std::move(entry));
   }
-  retire_doomed();
+  retire_doomed(false);
 }
 
 void History::validate(const CheckpointOptions& options) const {
@@ -165,26 +226,26 @@ Transfer History::checkpoint(Manifest manifest, const CheckpointOptions& options
 
 aio::Task History::make_durable(Entry entry, std::string bytes) {
   co_await background_.enter();
+  const ManifestFile file = entry.file;
+  std::list<Entry> own;
+  own.push_back(std::move(entry));
   try {
     for (std::size_t drive = 0; drive < drives_.count(); ++drive)
       sync_file(engine_, drives_.file(drive));
     space_.check_files();
-    publish_file(engine_, drives_.home() / entry.file.name(), bytes, true);
+    publish_file(engine_, drives_.home() / file.name(), bytes, true);
   } catch (const Error& error) {
     if (error.code() == ErrorCode::no_space) throw;  // Nothing appeared, so it can be tried again.
     remember_failure();
     // The file may have appeared, so what it names must stay as it is.
-    entry.info.damage = error.what();
-    const std::lock_guard lock(mutex_);
-    entries_.push_back(std::move(entry));
+    own.front().info.damage = error.what();
+    insert(own);
     throw;
   }
-  {
+  insert(own);
+  if (retires_itself_) {
     const std::lock_guard lock(mutex_);
-    const auto later = std::ranges::find_if(
-        entries_, [&](const Entry& other) { return other.file.number > entry.file.number; });
-    const std::uint64_t number = entries_.insert(later, std::move(entry))->file.number;
-    if (retires_itself_) apply_retention(number);
+    apply_retention(file.number);
   }
   retire_doomed();
 }
@@ -211,14 +272,14 @@ void History::apply_retention(std::uint64_t newest) {
   }
 }
 
-void History::retire_doomed() {
+void History::retire_doomed(bool checkpoints_too) {
   std::list<Entry> doomed;
   {
     const std::lock_guard lock(mutex_);
     // Newest first, so that a crash during a rollback leaves an unbroken past.
     for (auto entry = entries_.begin(); entry != entries_.end();) {
       const auto current = entry++;
-      if (current->doomed) doomed.splice(doomed.begin(), entries_, current);
+      if (current->doomed && (checkpoints_too || current->file.kind != ManifestKind::checkpoint)) doomed.splice(doomed.begin(), entries_, current);
     }
   }
   std::list<Entry> removed;
@@ -238,13 +299,20 @@ void History::retire_doomed() {
     if (needs_sync) sync_directory(engine_, drives_.home());
   } catch (const Error&) {
     remember_failure();
-    const std::lock_guard lock(mutex_);
-    entries_.splice(entries_.begin(), removed);
-    entries_.splice(entries_.begin(), doomed);
+    insert(removed);
+    insert(doomed);
     throw;
   }
+  insert(doomed);
+}
+
+void History::insert(std::list<Entry>& entries) {
+  const auto is_older = [](const Entry& one, const Entry& other) {
+    return one.file.number < other.file.number;
+  };
+  entries.sort(is_older);
   const std::lock_guard lock(mutex_);
-  entries_.splice(entries_.begin(), doomed);
+  entries_.merge(entries, is_older);
 }
 
 std::vector<CheckpointInfo> History::checkpoints() {
@@ -271,6 +339,7 @@ History::Entry& History::find(const CheckpointId& id) {
 
 Manifest History::load(const CheckpointId& id) {
   const Entry& entry = find(id);
+  if (entry.damage) std::rethrow_exception(entry.damage);
   const aio::File file(drives_.home() / entry.file.name(), O_RDONLY);
   auto next = entry.extents.begin();
   return drives_.read_manifest(file, [&](const Location& location) {

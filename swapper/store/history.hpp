@@ -16,6 +16,7 @@ namespace swapline::store {
 /// - A checkpoint appears only after its data is synced, and counts only once its name is synced.
 /// - A manifest's extents are let go only after its file is gone (for a checkpoint: durably gone),
 ///   and its file goes only while no reader holds a lock on it.
+/// - A damaged manifest keeps no extents, and harms no other checkpoint.
 /// - After a failed sync nothing more is published or retired.
 class History {
  public:
@@ -60,14 +61,23 @@ class History {
     CheckpointInfo info;
     std::vector<ExtentRef> extents{};
     bool doomed = false;
+    std::exception_ptr damage{};  // Found on opening.
+
+    bool names(const Location* extent) const;
+    void give_up(const Error& error);
   };
 
   void load_all();
+  void read_entries();
+  std::vector<const Location*> disjoint_extents();
+  void give_up_older(const Location* one, const Location* other);
   Entry& find(const CheckpointId& id);
   Entry stamp(Manifest& manifest, ManifestKind kind);
   aio::Task make_durable(Entry entry, std::string bytes);
   void apply_retention(std::uint64_t newest);
-  void retire_doomed();
+  /// A step leaves checkpoints to the thread that doomed them, since removing one takes a sync.
+  void retire_doomed(bool checkpoints_too = true);
+  void insert(std::list<Entry>& entries);
   void remember_failure();
 
   aio::Engine& engine_;
@@ -82,7 +92,7 @@ class History {
   std::exception_ptr newest_damage_;
 
   std::mutex mutex_;  // Guards these two against the background thread.
-  std::list<Entry> entries_;
+  std::list<Entry> entries_;  // Oldest first, which retention relies on.
   std::exception_ptr failure_;
   std::atomic<bool> failed_ = false;  // Once set, `failure_` no longer changes.
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
-#include <tuple>
 
 #include "aio/fail.hpp"
 #include "swapper/store/checksum.hpp"
@@ -39,18 +38,10 @@ void Reservation::release() {
 Space::Space(aio::Engine& engine, Drives& drives)
     : backend_(engine.disk.backend()), drives_(drives), spaces_(drives.count()) {}
 
-void Space::start(std::vector<const Location*> occupied) {
-  std::ranges::sort(occupied, {},
-                    [](const Location* at) { return std::tie(at->drive, at->offset); });
+void Space::start(const std::vector<const Location*>& occupied) {
   std::vector<std::uint64_t> ends(spaces_.size(), block_bytes);
   for (const Location* location : occupied) {
     std::uint64_t& end = ends[location->drive];
-    drives_.require_present(*location);
-    if (location->offset < end) {
-      throw file_error(
-          ErrorCode::corrupt, drives_.file(location->drive).path(),
-          fmt::format("is damaged: two extents overlap at offset {}", location->offset));
-    }
     spaces_[location->drive].free.give(end, location->offset - end);
     end = location->end();
   }

@@ -42,8 +42,9 @@ class Space {
  public:
   Space(aio::Engine& engine, Drives& drives);
 
-  /// Starts to allocate around `occupied`. Until then, extents that die give nothing back.
-  void start(std::vector<const Location*> occupied);
+  /// Starts to allocate around `occupied`, which is sorted, disjoint and within the files. Until
+  /// then, extents that die give nothing back.
+  void start(const std::vector<const Location*>& occupied);
   /// Spares a closing store the work of taking back every extent.
   void stop() { tracking_ = false; }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "aio/fail.hpp"
+#include "swapper/store/loss.hpp"
 
 namespace swapline::store {
 namespace {
@@ -70,7 +71,7 @@ struct TensorStore::Reading {
   std::vector<Origin> origins;
 };
 
-TensorStore::TensorStore(const StoreOptions& options, std::uint64_t staging_per_drive)
+TensorStore::TensorStore(const StoreOptions& options, std::uint64_t staging_per_drive) try
     : volume(options, staging_per_drive),
       io(volume.engine, volume.drives, &volume.space),
       prefetcher(volume.engine, io),
@@ -80,6 +81,8 @@ TensorStore::TensorStore(const StoreOptions& options, std::uint64_t staging_per_
     prefetcher.clear();
     volume.engine.operations.drain();
   });
+} catch (const Error& error) {
+  throw_if_data_is_lost(error, options.paths);
 }
 
 TensorStore::~TensorStore() {

@@ -1,0 +1,218 @@
+// Damage is always noticed and named, and it reaches no further than the bytes that it struck.
+
+#include <cstring>
+#include <map>
+
+#include "swapper/store/checksum.hpp"
+#include "swapper/store/encoding.hpp"
+#include "swapper/store/manifest.hpp"
+#include "tests/optimizer/fixture.hpp"
+
+namespace swapline::testing {
+namespace {
+
+constexpr std::size_t version_offset = 8;
+
+std::vector<store::ExtentRef> extents_in(const fs::path& manifest) {
+  const Bytes bytes = read_file(manifest);
+  const auto unowned = [](auto& at) { return std::make_shared<store::Extent>(at, nullptr); };
+  return store::decode_manifest(std::string(bytes.begin(), bytes.end()), manifest, unowned)
+      .all_extents();
+}
+
+/// Makes a file's frame what the next version would have written, checksum included.
+void make_newer(const fs::path& file) {
+  Bytes bytes = read_file(file);
+  bytes[version_offset] = store::format_version + 1;
+  std::uint64_t covered = 0;
+  std::memcpy(&covered, &bytes[version_offset + 4], sizeof covered);
+  covered += version_offset + 4 + sizeof covered;
+  const std::uint64_t checksum = store::checksum_of(bytes.data(), covered);
+  std::memcpy(&bytes[covered], &checksum, sizeof checksum);
+  write_file(file, bytes);
+}
+
+auto contents_of(const fs::path& directory) {
+  std::map<fs::path, std::pair<Bytes, fs::file_time_type>> contents;
+  for (const auto& entry : fs::directory_iterator(directory))
+    contents[entry] = {read_file(entry), entry.last_write_time()};
+  return contents;
+}
+
+class Damage : public SwapperTest {
+ protected:
+  /// Leaves a snapshot, log entries, saved weights, stored weights and a tensor.
+  void save_some_of_everything() {
+    options.log_length = 4;
+    reopen();
+    put(swapper->tensors(), "tensor", random_bytes(40, 1));
+    const Bytes frozen = random_bytes(20, 2);
+    swapper->write_weights("stored", {frozen.data(), DType::u8, {frozen.size()}});
+    for (int step = 0; step < 7; ++step) {
+      give_gradient("fp32", DType::f32);
+      train("logged");
+      swapper->checkpoint().wait();
+    }
+    swapper.reset();
+    ASSERT_GE(extents_in(newest_manifest(dir.path())).size(), 7);
+  }
+
+  void reopen() {
+    open(Lion{});
+    add("logged", 16);
+    add("fp32", 16, DType::f32);
+    swapper->declare("stored", DType::u8, {20});
+    swapper->resume();
+  }
+
+  std::optional<Error> error_from_reading_everything() {
+    try {
+      reopen();
+      get(swapper->tensors(), "tensor");
+      state_of(*swapper, "fp32", "exp_avg");
+      Bytes frozen(20);
+      swapper->read_weights("stored", view_of(frozen)).wait();
+    } catch (const Error& error) {
+      return error;
+    }
+    return std::nullopt;
+  }
+
+  Store open_store() { return Store({.paths = options.paths, .memory = 4_MiB}); }
+
+  /// Returns the first one's manifest.
+  fs::path save_two_checkpoints() {
+    Store store = open_store();
+    put(store, "old", old_value);
+    store.commit({.name = "first"});
+    fs::path first = newest_manifest(dir.path());
+    store.erase("old");
+    put(store, "new", new_value);
+    return first;
+  }
+
+  fs::path data = dir / "swapline.data";
+  Bytes old_value = random_bytes(8_KiB, 1);
+  Bytes new_value = random_bytes(8_KiB, 2);
+};
+
+TEST_F(Damage, AFlipInAnyLiveByteNamesTheFileAndTheId) {
+  save_some_of_everything();
+  for (const store::ExtentRef& extent : extents_in(newest_manifest(dir.path()))) {
+    for (std::uint64_t offset = extent->offset; offset < extent->end(); ++offset) {
+      flip_byte(data, offset);
+      const std::optional<Error> error = error_from_reading_everything();
+      ASSERT_TRUE(error) << offset;
+      ASSERT_EQ(error->code(), ErrorCode::corrupt) << error->what();
+      ASSERT_EQ(error->file(), data);
+      ASSERT_THAT(error->id(), ::testing::AnyOf("logged", "fp32", "stored", "tensor"));
+      flip_byte(data, offset);
+    }
+  }
+  EXPECT_FALSE(error_from_reading_everything());
+}
+
+TEST_F(Damage, AFlipInAnyByteOfAnOptimizersManifestNamesTheFile) {
+  save_some_of_everything();
+  const fs::path manifest = newest_manifest(dir.path());
+  for (std::uint64_t offset = 0; offset < fs::file_size(manifest); ++offset) {
+    flip_byte(manifest, offset);
+    const std::optional<Error> error = error_from_reading_everything();
+    ASSERT_TRUE(error) << offset;
+    ASSERT_EQ(error->file(), manifest);
+    ASSERT_THAT(error->what(), ::testing::HasSubstr("damaged"));
+    flip_byte(manifest, offset);
+  }
+  EXPECT_FALSE(error_from_reading_everything());
+}
+
+TEST_F(Damage, ANewerHeaderOrManifestIsRefusedUntouchedByEveryWayIn) {
+  const fs::path older = save_two_checkpoints();
+  fs::copy(older, dir / "live-00000099.manifest");  // Opening would clear this up.
+  for (const fs::path& file : {data, newest_manifest(dir.path()), older}) {
+    const Bytes original = read_file(file);
+    make_newer(file);
+    const auto before = contents_of(dir.path());
+    const auto is_refused = [&](const std::function<void()>& action) {
+      return fails_with(ErrorCode::newer_format, {file, "newer Swapline"}, action);
+    };
+    EXPECT_TRUE(is_refused([&] { open_store(); }));
+    EXPECT_TRUE(is_refused([&] { open(); }));
+    EXPECT_TRUE(is_refused([&] { roll_back(options.paths, "first"); }));
+    EXPECT_TRUE(file == older || is_refused([&] { StoreReader{options.paths}; }));
+    EXPECT_TRUE(contents_of(dir.path()) == before);
+    write_file(file, original);
+  }
+}
+
+TEST_F(Damage, ACutOrDeletedFileNamesAnIdThatItHeld) {
+  open();
+  add("w", 5000);
+  train("w");
+  swapper->checkpoint().wait();
+  swapper.reset();
+  for (const std::uint64_t size : {8_KiB, 100UL}) {
+    fs::resize_file(data, size);
+    EXPECT_TRUE(fails_with(ErrorCode::corrupt, {"\"w\"", data, "truncated"}, [&] { open(); }));
+  }
+  fs::remove(data);
+  EXPECT_TRUE(fails_with(ErrorCode::missing_file, {"\"w\"", data}, [&] { open(); }));
+}
+
+TEST_F(Damage, ALostSecondDriveNamesAnIdThatItHeld) {
+  options.paths = {dir / "a", dir / "b"};
+  {
+    Store store = open_store();
+    put(store, "t", Bytes(20_MiB));
+  }
+  data = dir / "b/swapline.data";
+  fs::resize_file(data, 8_KiB);
+  EXPECT_TRUE(fails_with(ErrorCode::corrupt, {"\"t\"", data}, [&] { open_store(); }));
+  fs::remove(data);
+  EXPECT_TRUE(fails_with(ErrorCode::missing_file, {"\"t\"", data}, [&] { open_store(); }));
+}
+
+TEST_F(Damage, ACutThatSparesAnOlderCheckpointCanBeRolledBackPast) {
+  const fs::path older = save_two_checkpoints();
+  fs::resize_file(data, extents_in(older).front()->end());
+  EXPECT_TRUE(fails_with(ErrorCode::corrupt, {"\"new\"", data}, [&] { open_store(); }));
+  roll_back(options.paths, "first");
+  Store store = open_store();
+  EXPECT_TRUE(same(get(store, "old"), old_value));
+}
+
+TEST_F(Damage, AFlippedVersionHarmsOnlyItsOwnCheckpoint) {
+  const fs::path older = save_two_checkpoints();
+  flip_byte(older, version_offset);
+  EXPECT_THAT(open_store().checkpoints().front().damage, ::testing::HasSubstr("damaged"));
+  flip_byte(older, version_offset);
+  flip_byte(newest_manifest(dir.path()), version_offset);
+  roll_back(options.paths, "first");
+  EXPECT_TRUE(open_store().contains("old"));
+}
+
+TEST_F(Damage, AManifestThatComesBackAfterItsBlocksWereUsedAgainHarmsNoOther) {
+  const fs::path older = save_two_checkpoints();
+  flip_byte(older, 30);
+  {
+    Store store = open_store();
+    put(store, "in its place", new_value);
+  }
+  flip_byte(older, 30);
+  Store store = open_store();
+  EXPECT_TRUE(fails_with(ErrorCode::corrupt, {older, "used again"},
+                         [&] { store.roll_back("first"); }));
+  EXPECT_TRUE(same(get(store, "in its place"), new_value));
+}
+
+TEST_F(Damage, ADirectoryThatWasThereAlreadyHasItsNameSyncedToo) {
+  options.paths = {dir / "made/before"};
+  fs::create_directories(options.paths[0]);
+  open();
+  EXPECT_THAT(faults.take_calls(),
+              ::testing::IsSupersetOf<std::string>(
+                  {"sync made", "sync " + dir.path().filename().native()}));
+}
+
+}  // namespace
+}  // namespace swapline::testing
