@@ -29,3 +29,5 @@ gtest_discover_tests(swapline_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PRO
 
 add_executable(swapline_golden golden/write.cpp)
 target_link_libraries(swapline_golden PRIVATE swapline_test_support)
+
+add_subdirectory(simulator)

@@ -1,0 +1,57 @@
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+
+#include "aio/alignment.hpp"
+#include "tests/simulator/schedules.hpp"
+
+namespace {
+
+using namespace swapline;
+using namespace swapline::simulator;
+
+constexpr unsigned seconds_until_hung = 120;
+constexpr const char* usage = "usage: swapline_simulator faults|kills COUNT [FIRST_SEED]\n";
+
+std::array<char, 64> hang_report;
+
+void report_hang(int /*signal*/) {
+  [[maybe_unused]] const auto ignored =
+      ::write(STDERR_FILENO, hang_report.data(), std::strlen(hang_report.data()));
+  ::_exit(1);
+}
+
+int simulate(bool kills, std::uint64_t count, std::uint64_t first) {
+  std::signal(SIGALRM, report_hang);
+  Tally tally;
+  const std::uint64_t end = first + (kills ? divide_up(count, kills_per_schedule) : count);
+  for (std::uint64_t seed = first; seed < end; ++seed) {
+    *fmt::format_to(hang_report.data(), "seed {} hangs\n", seed) = '\0';
+    ::alarm(seconds_until_hung);
+    try {
+      (kills ? run_kill_schedule : run_fault_schedule)(seed, tally);
+    } catch (const std::exception& error) {
+      fmt::print(stderr, "seed {} fails: {}\n", seed, error.what());
+      return 1;
+    }
+  }
+  for (const auto& [name, number] : tally) fmt::print("{:>10} {}\n", number, name);
+  fmt::print("Seeds {} to {} kept every promise.\n", first, end - 1);
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  if (argc < 3 || argc > 4 || (arguments[0] != "faults" && arguments[0] != "kills"))
+    throw std::invalid_argument(usage);
+  return simulate(arguments[0] == "kills", std::stoull(arguments[1]),
+                  argc == 4 ? std::stoull(arguments[2]) : 1);
+} catch (const std::exception&) {
+  std::fputs(usage, stderr);
+  return 2;
+}
