@@ -8,6 +8,7 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/io.cpp
   binding/module.cpp
   binding/optimizer.cpp
+  binding/safetensors.cpp
   binding/store.cpp)
 target_compile_options(nanobind-static PRIVATE -w)
 target_link_libraries(_core PRIVATE swapline_internal)

@@ -9,6 +9,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
 #include <memory>
 #include <variant>
 
@@ -58,8 +59,12 @@ class Handle {
   std::vector<nb::object> arrays_;
 };
 
+/// Runs `action`, without the GIL, on what a Python `Store` holds.
+void use_store(nb::handle store, const std::function<void(Store&)>& action);
+
 void bind_io(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_optimizer(nb::module_& module);
+void bind_safetensors(nb::module_& module);
 
 }  // namespace swapline::python

@@ -103,4 +103,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_io(module);
   bind_store(module);
   bind_optimizer(module);
+  bind_safetensors(module);
 }

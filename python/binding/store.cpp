@@ -139,6 +139,10 @@ void bind_checkpoints(nb::class_<SharedStore>& store_class) {
 
 }  // namespace
 
+void use_store(nb::handle store, const std::function<void(Store&)>& action) {
+  nb::cast<SharedStore&>(store).use(action);
+}
+
 void bind_store(nb::module_& module) {
   nb::class_<SharedStore> store_class(module, "Store",
                                       "Arrays by ID, on one or more drives, checksummed.");

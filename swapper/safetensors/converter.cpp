@@ -20,6 +20,18 @@ struct F64 {
   static double narrow(float value) { return value; }
 };
 
+/// On the way to a type narrower than f32: an inexact value gets an odd last bit, so that it cannot
+/// pass for a tie when it is rounded again.
+struct F64ToOdd {
+  using Stored = double;
+  static float widen(double value) {
+    const auto nearest = static_cast<float>(value);
+    const std::uint32_t toward_zero =
+        std::bit_cast<std::uint32_t>(nearest) - (std::fabs(nearest) > std::fabs(value) ? 1 : 0);
+    return std::bit_cast<float>(toward_zero | (nearest != value ? 1U : 0U));
+  }
+};
+
 using E5m2 = rules::Minifloat<std::uint8_t, 2, 15, 0x7C, 0x7F>;
 
 /// A format without infinity, whose only NaN takes the place of negative zero.
@@ -81,7 +93,7 @@ std::pair<Converter::Decode, Converter::Encode> loops_of(DType dtype) {
 
 Converter::Converter(DType from, DType to) : from_(from) {
   if (from == to) return;
-  decode_ = loops_of(from).first;
+  decode_ = from == DType::f64 && to != DType::f32 ? decode<F64ToOdd> : loops_of(from).first;
   encode_ = loops_of(to).second;
   if (decode_ == nullptr || encode_ == nullptr) {
     fail(ErrorCode::invalid_argument, "there is no conversion from {} to {}", name_of(from),

@@ -180,7 +180,7 @@ aio::Task Gatherer::read(const Run& run) {
   // Copies from the page cache stay on the workers: the one I/O thread would make them in turn.
   if (run.can_skip_staging()) {
     for (const Piece& piece : run.pieces) {
-      piece.source->shard->read(piece.offset, piece.to, piece.units);
+      read_now(piece.source->shard->file, piece.offset, piece.to, piece.units);
       bytes_from_cache_ += piece.units;
     }
     co_return;
@@ -188,7 +188,7 @@ aio::Task Gatherer::read(const Run& run) {
   const aio::Lease staging = co_await engine_.pool.stage(run.size());
   for (const Extent& extent : run.extents) {
     if (!extent.shard->is_cached) continue;
-    extent.shard->read(extent.offset, staging.data() + extent.at, extent.size);
+    read_now(extent.shard->file, extent.offset, staging.data() + extent.at, extent.size);
     bytes_from_cache_ += extent.size;
   }
   aio::Join join(engine_.workers);

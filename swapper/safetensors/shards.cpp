@@ -45,26 +45,32 @@ auto parsing(const fs::path& file, Parse parse) {
   }
 }
 
-std::string read_start(const Shard& shard, std::uint64_t size) {
+std::string read_start(const aio::File& file, std::uint64_t size) {
   struct alignas(block_bytes) Block {
     std::array<std::byte, block_bytes> bytes;
   };
   std::vector<Block> blocks(divide_up(size, block_bytes));
-  shard.read(0, reinterpret_cast<std::byte*>(blocks.data()), size);
+  read_now(file, 0, reinterpret_cast<std::byte*>(blocks.data()), size);
   return {reinterpret_cast<const char*>(blocks.data()), size};
 }
 
-Index read_index(const fs::path& path) {
-  const Shard text{open_regular(path, O_RDONLY), true, {}};
-  return parsing(path, [&] {
-    return parse_index(read_start(text, std::min(text.file.size(), largest_json + 1)));
+Index read_index(const aio::File& file) {
+  return parsing(file.path(), [&] {
+    return parse_index(read_start(file, std::min(file.size(), largest_json + 1)));
   });
+}
+
+bool has_been_replaced(const aio::File& file) {
+  struct stat opened {};
+  struct stat named {};
+  return ::fstat(file.descriptor(), &opened) != 0 || ::stat(file.path().c_str(), &named) != 0 ||
+         opened.st_ino != named.st_ino;
 }
 
 /// Between the folder's model.safetensors and its index, one of which is left from an earlier save.
 fs::path choose_between(const fs::path& single, const fs::path& index) {
   bool has_any_shard = false;
-  for (const auto& [tensor, file] : read_index(index).shard_of) {
+  for (const auto& [tensor, file] : read_index(open_regular(index, O_RDONLY)).shard_of) {
     if (file == single_name) return index;
     has_any_shard = has_any_shard || store::file_exists(index.parent_path() / file);
   }
@@ -108,7 +114,7 @@ bool is_shard_name(const std::string& name) {
   return ::fnmatch("*-[0-9]*[0-9]-of-[0-9]*[0-9].safetensors", name.c_str(), 0) == 0;
 }
 
-void Shard::read(std::uint64_t offset, std::byte* to, std::size_t size) const {
+void read_now(const aio::File& file, std::uint64_t offset, std::byte* to, std::size_t size) {
   for (std::size_t done = 0; done < size;) {
     const std::size_t wanted = file.is_direct() ? round_up(size - done) : size - done;
     const ssize_t got = TEMP_FAILURE_RETRY(
@@ -143,9 +149,9 @@ const Shard& Shards::add(const fs::path& file) {
   Shard& shard = shards_.back();
   const std::uint64_t size = shard.file.size();
   shard.header = parsing(file, [&] {
-    const std::string start = read_start(shard, std::min(size, block_bytes));
+    const std::string start = read_start(shard.file, std::min(size, block_bytes));
     const std::uint64_t needed = header_size(start, size);
-    return parse_header(needed <= start.size() ? start : read_start(shard, needed), size);
+    return parse_header(needed <= start.size() ? start : read_start(shard.file, needed), size);
   });
   for (const Entry& entry : shard.header.entries) tensors_[entry.name] = {&shard, &entry};
   metadata_.merge(shard.header.metadata);
@@ -154,7 +160,8 @@ const Shard& Shards::add(const fs::path& file) {
 }
 
 void Shards::add_indexed(const fs::path& index_file) {
-  Index index = read_index(index_file);
+  const aio::File opened = open_regular(index_file, O_RDONLY);
+  Index index = read_index(opened);
   std::map<std::string_view, std::vector<std::string_view>> listed;
   for (const auto& [tensor, file] : index.shard_of) listed[file].push_back(tensor);
   for (const auto& [file, tensors] : listed) {
@@ -173,6 +180,9 @@ void Shards::add_indexed(const fs::path& index_file) {
         throw disagree(entry.name, "has this tensor, but should not according to");
     }
   }
+  // A save replaces the index before any shard, so without this the shards could be of two saves.
+  if (has_been_replaced(opened))
+    throw file_error(ErrorCode::locked, index_file, "was replaced by a save just now; try again");
   metadata_.merge(index.metadata);
 }
 

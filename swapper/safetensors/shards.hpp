@@ -18,9 +18,6 @@ struct Shard {
   aio::File file;
   bool is_cached;  // It was in the page cache, so copying from there beats the drive.
   Header header;
-
-  /// Blocks. For a direct file, all but `size` is aligned, and the memory is whole blocks.
-  void read(std::uint64_t offset, std::byte* to, std::size_t size) const;
 };
 
 struct Located {
@@ -56,6 +53,9 @@ class Shards {
   TextMap metadata_;
   std::uint64_t data_bytes_ = 0;
 };
+
+/// Reads on this thread. For a direct file, all but `size` is aligned, and `to` has whole blocks.
+void read_now(const aio::File& file, std::uint64_t offset, std::byte* to, std::size_t size);
 
 /// Whether the name is like "model-00001-of-00003.safetensors", with any stem.
 bool is_shard_name(const std::string& name);

@@ -1,5 +1,6 @@
 #include <sys/stat.h>
 
+#include <atomic>
 #include <cerrno>
 #include <random>
 #include <thread>
@@ -259,6 +260,24 @@ TEST_F(SafetensorsFiles, ASaveThatFailsAtAnyCallLeavesTheOldCheckpointOrTheNew) 
       has_failed = fails_with(ErrorCode::io, {}, [&] { save(shard_size, 100, faults.options()); });
       const Contents found = read_all(folder);
       EXPECT_TRUE(found == next || (has_failed && found == saved)) << spared;
+    }
+  }
+}
+
+TEST_F(SafetensorsFiles, AReaderDuringASaveNeverMixesTwoCheckpoints) {
+  specs.clear();
+  for (int index = 0; index < 20; ++index) specs.push_back({std::to_string(index), DType::u8, {8}});
+  const std::vector<Contents> whole = {save(8, 0), save(8, 100)};
+  std::atomic<bool> is_saving = true;
+  const std::jthread saver([&] {
+    for (int round = 0; round < 10; ++round) save(8, round % 2 == 0 ? 0 : 100);
+    is_saving = false;
+  });
+  while (is_saving) {
+    try {
+      EXPECT_EQ(std::ranges::count(whole, read_all(folder)), 1);
+    } catch (const Error& error) {
+      EXPECT_THAT(error.code(), ::testing::AnyOf(ErrorCode::locked, ErrorCode::missing_file));
     }
   }
 }
