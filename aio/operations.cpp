@@ -41,14 +41,23 @@ Transfer Operations::launch(Task task, std::shared_ptr<Operation> operation) {
   }
   spawn(std::move(task), [this, operation](std::exception_ptr error) mutable {
     const std::lock_guard lock(mutex_);
-    if (error) {
-      failed_.push_back(operation);
-      has_failures_ = true;
-    }
-    operation->completion.finish(std::move(error));
+    finish(operation, std::move(error));
     if (--in_flight_ == 0) idle_.notify_all();
   });
   return Transfer(std::move(operation));
+}
+
+void Operations::fail(const std::shared_ptr<Operation>& operation, std::exception_ptr error) {
+  const std::lock_guard lock(mutex_);
+  finish(operation, std::move(error));
+}
+
+void Operations::finish(const std::shared_ptr<Operation>& operation, std::exception_ptr error) {
+  if (error) {
+    failed_.push_back(operation);
+    has_failures_ = true;
+  }
+  operation->completion.finish(std::move(error));
 }
 
 void Operations::drain() {

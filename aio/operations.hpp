@@ -33,6 +33,9 @@ class Operations {
   /// Starts `task` on this thread, with its outcome going to `operation`.
   Transfer launch(Task task, std::shared_ptr<Operation> operation = std::make_shared<Operation>());
 
+  /// Ends an operation that never got to be launched.
+  void fail(const std::shared_ptr<Operation>& operation, std::exception_ptr error);
+
   /// Waits until nothing is in flight.
   void drain();
 
@@ -40,6 +43,8 @@ class Operations {
   void report_failure();
 
  private:
+  void finish(const std::shared_ptr<Operation>& operation, std::exception_ptr error);
+
   std::mutex mutex_;
   std::condition_variable idle_;
   std::size_t in_flight_ = 0;

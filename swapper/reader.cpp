@@ -1,136 +1,86 @@
 #include "swapline/reader.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
 
-#include "aio/fail.hpp"
-#include "swapper/optimizer/section.hpp"
-#include "swapper/store/encoding.hpp"
+#include "swapper/optimizer/saved_job.hpp"
 #include "swapper/store/volume.hpp"
 
 namespace swapline {
-namespace {
 
-using store::ManifestFile;
-using store::ManifestKind;
-
-bool has_writer(const std::filesystem::path& home) {
-  const auto lock = home / store::lock_name;
-  return store::file_exists(lock) && !aio::File(lock, O_RDONLY).lock(aio::LockKind::shared);
-}
-
-/// A running writer's newest manifest. Otherwise the one that resuming would use, if there is one.
-ManifestFile choose_manifest(const std::filesystem::path& home, bool running) {
-  std::vector<ManifestFile> files = store::list_manifests(home);
-  const bool only_checkpoints =
-      !running && std::ranges::count(files, ManifestKind::checkpoint, &ManifestFile::kind) > 0;
-  std::erase_if(files, [&](const ManifestFile& file) {
-    return file.kind == ManifestKind::retired ||
-           (only_checkpoints && file.kind == ManifestKind::live);
-  });
-  if (files.empty())
-    throw file_error(ErrorCode::missing_file, home, "holds a store's data, but no manifest");
-  return files.back();
-}
-
-struct Pin {
-  aio::File file;
-  ManifestKind kind;
-};
-
-/// The writer may retire a manifest between its being listed and locked; then there is a newer one.
-Pin pin_manifest(const std::filesystem::path& home, bool running) {
-  constexpr int most_attempts = 100;
-  for (int attempt = 1;; ++attempt) {
-    try {
-      const ManifestFile chosen = choose_manifest(home, running);
-      aio::File file(home / chosen.name(), O_RDONLY);
-      if (file.lock(aio::LockKind::shared) && !file.is_deleted())
-        return {std::move(file), chosen.kind};
-      throw file_error(ErrorCode::missing_file, file.path(), "was retired before it could be read");
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::missing_file || attempt == most_attempts) throw;
-    }
-  }
-}
-
-SwapInfo info_of(const store::TensorRecord& tensor) {
-  return {.id = tensor.id,
-          .dtype = tensor.dtype,
-          .shape = tensor.shape,
-          .count = count_of(tensor.shape)};
-}
-
-}  // namespace
+using optimizer::SavedStore;
+using optimizer::Tile;
 
 class StoreReader::Impl {
  public:
-  explicit Impl(const std::vector<std::filesystem::path>& paths)
-      : engine(minimum_memory, minimum_memory, {.threads = 1}),
-        drives(engine, store::checked_paths(paths), store::Access::read),
-        running(has_writer(drives.home())),
-        pin(pin_manifest(drives.home(), running)),
-        manifest(drives.read_manifest(pin.file,
-                                      [](const store::Location& location) {
-                                        return std::make_shared<store::Extent>(location, nullptr);
-                                      })),
-        optimizer(optimizer::read_section(manifest)) {
-    for (const store::ExtentRef& extent : manifest.all_extents()) drives.require_present(*extent);
+  Impl(const std::vector<std::filesystem::path>& paths, const ReaderOptions& options)
+      : engine(options.memory, options.memory, options.io),
+        job(engine, store::checked_paths(paths), {options.checkpoint}, optimizer::Scope::fitting) {
+    for (const SavedStore& rank : job.ranks) rank.require_present();
   }
 
   aio::Engine engine;
-  store::Drives drives;
-  bool running;
-  Pin pin;
-  store::Manifest manifest;
-  optimizer::SavedState optimizer;
+  optimizer::SavedJob job;
 };
 
-StoreReader::StoreReader(const std::vector<std::filesystem::path>& paths)
-    : impl_(aio::make_process_bound<Impl>(paths)) {}
+StoreReader::StoreReader(const std::vector<std::filesystem::path>& paths,
+                         const ReaderOptions& options)
+    : impl_(aio::make_process_bound<Impl>(paths, options)) {}
 
 StoreSummary StoreReader::summary() const {
-  StoreSummary summary{.format_version = store::format_version,
-                       .manifest = impl_->manifest.info,
-                       .is_checkpoint = impl_->pin.kind == ManifestKind::checkpoint,
-                       .has_writer = impl_->running,
-                       .tiles = impl_->optimizer.layout.tiles.size(),
-                       .stale_tiles = impl_->optimizer.stale_tiles,
-                       .lifetime_bytes_written = impl_->manifest.lifetime_bytes_written,
-                       .extra_bytes = impl_->manifest.extra.size()};
-  for (const optimizer::Group& group : impl_->optimizer.layout.groups)
+  const SavedStore& first = impl_->job.ranks.front();
+  StoreSummary summary{.format_version = first.manifest.version,
+                       .manifest = first.manifest.info,
+                       .is_checkpoint = first.kind == store::ManifestKind::checkpoint,
+                       .has_writer = first.has_writer,
+                       .ranks = optimizer::rank_count_of(first.manifest)};
+  for (const optimizer::Group& group : first.optimizer.layout.groups)
     summary.rules.push_back(group.rule);
-  for (std::size_t drive = 0; drive < impl_->drives.count(); ++drive) {
-    const aio::File& file = impl_->drives.file(drive);
-    summary.drives.push_back({file.path().parent_path(), file.size()});
-  }
-  for (const store::ExtentRef& extent : impl_->manifest.all_extents()) {
-    summary.drives[extent->drive].used_bytes += extent->size;
+  for (const SavedStore& rank : impl_->job.ranks) {
+    const std::deque<Tile>& tiles = rank.optimizer.layout.tiles;
+    summary.tiles += tiles.size();
+    summary.stale_tiles +=
+        std::ranges::count_if(tiles, [](const Tile& tile) { return tile.state.dirty; });
+    summary.lifetime_bytes_written += rank.manifest.lifetime_bytes_written;
+    summary.extra_bytes += rank.manifest.extra.size();
+    const std::size_t base = summary.drives.size();
+    for (std::size_t drive = 0; drive < rank.drives.count(); ++drive) {
+      const aio::File& file = rank.drives.file(drive);
+      summary.drives.push_back({file.path().parent_path(), file.size()});
+    }
+    for (const store::ExtentRef& extent : rank.manifest.all_extents()) {
+      summary.drives[base + extent->drive].used_bytes += extent->size;
+    }
   }
   return summary;
 }
 
-std::vector<SwapInfo> StoreReader::list() const {
-  const optimizer::Layout& layout = impl_->optimizer.layout;
-  std::vector<SwapInfo> all;
-  for (const optimizer::Parameter& parameter : layout.parameters) {
-    const std::string& id = parameter.partition.empty() ? parameter.id : parameter.partition;
-    if (all.empty() || all.back().id != id) all.push_back(layout.info(id));
+std::vector<SwapInfo> StoreReader::list() const { return impl_->job.list(); }
+
+SwapInfo StoreReader::info(const SwapId& id) const { return impl_->job.info(id.text()); }
+
+bool StoreReader::contains(const SwapId& id) const { return impl_->job.contains(id.text()); }
+
+std::vector<std::string> StoreReader::fields(const SwapId& id) const {
+  std::vector<std::string> fields = info(id).fields;
+  const auto lacks_weights = [](const SavedStore& rank, const Tile& tile) {
+    return !rank.has_weights(tile);
+  };
+  if (impl_->job.any_tile(id.text(), lacks_weights)) {
+    std::erase(fields, "master");
+  } else {
+    fields.emplace(fields.begin(), weights_field);
   }
-  auto tensors = impl_->manifest.tensors;
-  std::ranges::sort(tensors, {}, &store::TensorRecord::id);
-  for (const auto& tensor : tensors) all.push_back(info_of(*tensor));
-  return all;
+  return fields;
 }
 
-SwapInfo StoreReader::info(const SwapId& id) const {
-  if (impl_->optimizer.layout.contains(id.text())) return impl_->optimizer.layout.info(id.text());
-  const auto& tensors = impl_->manifest.tensors;
-  const auto found = std::ranges::find(tensors, id.text(), &store::TensorRecord::id);
-  if (found == tensors.end())
-    fail_id(ErrorCode::unknown_id, id.text(), "the store has nothing with this ID");
-  return info_of(**found);
+bool StoreReader::is_stale(const SwapId& id) const {
+  return impl_->job.any_tile(id.text(),
+                             [](const SavedStore&, const Tile& tile) { return tile.state.dirty; });
+}
+
+void StoreReader::read(std::span<const FieldRead> items) const {
+  impl_->engine.home.require();
+  impl_->job.read(items);
 }
 
 }  // namespace swapline

@@ -236,6 +236,11 @@ class CudaRuntime final : public DeviceRuntime {
     require(cudaMemcpy(to, from, size, cudaMemcpyDefault), "cudaMemcpy");
     require(cudaStreamSynchronize(nullptr), "cudaMemcpy");
   }
+
+  void finish(Place place) override {
+    const OnGpu current(place.gpu);
+    require(cudaStreamSynchronize(static_cast<cudaStream_t>(place.stream)), "work on the GPU");
+  }
 };
 
 }  // namespace

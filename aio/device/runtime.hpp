@@ -63,6 +63,7 @@ class DeviceRuntime {
 
   virtual std::shared_ptr<std::byte> allocate(int gpu, std::size_t size) = 0;
   virtual void copy_now(int gpu, void* to, const void* from, std::size_t size) = 0;
+  virtual void finish(Place place) = 0;  // Blocks until this stream is idle.
 };
 
 /// Throws `unavailable` in a build without CUDA. Touches no driver by itself.

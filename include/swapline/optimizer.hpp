@@ -20,14 +20,21 @@ struct LossScaling {
   std::uint64_t growth_interval = 2000;
 };
 
-/// This process's place in a job whose ranks each train a shard. Constructing a durable swapper and
-/// taking a checkpoint are then collective, and resuming finds the newest checkpoint that every
-/// rank has. Each rank's store is the subdirectory rank-N of each path.
+/// This process's place in a job whose ranks each train a shard. Constructing a durable swapper,
+/// resuming and taking a checkpoint are then collective, and resuming finds the newest checkpoint
+/// that every rank has. Each rank's store is the subdirectory rank-N of each path.
 struct Ranks {
   unsigned rank;
   unsigned count;
   /// Given this rank's message, returns every rank's, in order.
   std::function<std::vector<std::string>(const std::string&)> all_gather;
+};
+
+enum class StateKind {
+  exact,
+  /// Lossy, and a quarter of the size: 8-bit moments, and 8 more bits for each bf16 weight in place
+  /// of its master. It takes a built-in rule. f16 and f8_e4m3 weights keep exact state.
+  compact,
 };
 
 struct SwapperOptions {
@@ -43,6 +50,14 @@ struct SwapperOptions {
   // Neither of these changes any result, and 0 chooses well.
   std::uint64_t tile_elements = 0;  // A multiple of 1024.
   unsigned log_length = 0;          // Steps from one snapshot of a tile to the next, up to 16.
+
+  StateKind state = StateKind::exact;  // Resuming converts a checkpoint of the other kind.
+};
+
+/// Says that a rank's weights are consecutive elements of a larger parameter.
+struct SliceOf {
+  Shape whole_shape;
+  std::uint64_t first = 0;
 };
 
 struct ParameterOptions {
@@ -50,6 +65,8 @@ struct ParameterOptions {
   /// f32, bf16 or f16. By default the weights' own type, or bf16 for f8_e4m3 weights.
   std::optional<DType> gradient_type{};
   float scale = 1;  // Only for f8_e4m3 weights.
+  /// Lets the job continue on another number of ranks, and be exported whole.
+  std::optional<SliceOf> slice{};
 };
 
 /// One parameter of a flat partition, or a rank's slice of one.
@@ -71,6 +88,12 @@ struct StepOptions {
   bool check_gradients = true;
   /// Given this rank's sum of squared gradients, returns the sum over all ranks.
   std::function<double(double)> sum_over_ranks{};
+  /// Replaces each value with the greatest on any rank, so that the slices of an f8_e4m3 parameter
+  /// keep one scale. Every rank must have registered the same such parameters, in the same order.
+  std::function<void(std::span<float>)> greatest_over_ranks{};
+  /// Returns once the norm is known, and updates in the background. Until `wait_for` or `wait` has
+  /// returned for a parameter, leave its weights and its lent gradient alone.
+  bool overlap = false;
 };
 
 struct StepResult {
@@ -81,7 +104,8 @@ struct StepResult {
 
 struct Resumed {
   CheckpointInfo checkpoint;
-  std::string extra;
+  std::string extra;  // This rank's, or rank 0's for a rank that is new.
+  unsigned saved_ranks = 1;
 };
 
 /// Host fp32 memory for one state field of a parameter or a partition, from element `first`.
@@ -128,10 +152,11 @@ class OptimizerSwapper {
 
   /// Call it once all is registered. If the store has a checkpoint, this checks the layout against
   /// it and restores everything, weights included; until then such a store takes no other call.
+  /// A checkpoint of another number of ranks is shared out anew, if every rank can see all of it.
   std::optional<Resumed> resume();
   bool awaits_resume() const;
 
-  /// Lends a whole gradient, of the parameter's gradient type, until the next `step` returns.
+  /// Lends a whole gradient, of the parameter's gradient type, until the next step has ended.
   void set_gradient(const SwapId& id, const ConstTensorView& gradient);
   /// Adds a gradient, or a piece of one from element `first`, to a sum that the swapper keeps: in
   /// memory if there is room, else on disk. The caller's memory is free when this returns.
@@ -142,6 +167,19 @@ class OptimizerSwapper {
   /// Updates the parameters that have a gradient, leaves the others untouched, and clears the
   /// gradients. If it is refused, or finds the disk full, nothing has changed and they stay.
   StepResult step(const StepOptions& options = {});
+  /// After a step with `overlap`, waits for one parameter or partition, which jumps the queue. The
+  /// next step updates in the order of these calls. `read_weights` waits likewise. Calls that
+  /// need no state (`stats`, `steps_done`, `loss_scale`, `scale`, `rule`) and `checkpoint` do not
+  /// wait, and the others call `wait`.
+  void wait_for(const SwapId& id);
+  void wait();
+  /// Starts to update a parameter whose gradient is final, before `step`, which must follow with no
+  /// clipping or loss scale. Nothing can veto such a step, so a gradient that is not finite ends
+  /// the run with an error.
+  void start_update(const SwapId& id);
+  /// Starts to read this state into what is left of the memory budget, where it then stays.
+  void prefetch_state(const SwapId& id);
+
   std::uint64_t steps_done() const;
   double loss_scale() const;  // What to multiply the next loss by; 1 without `loss_scaling`.
 
@@ -164,8 +202,9 @@ class OptimizerSwapper {
   void write_state(std::span<const StateItem> items);
   void set_steps(const SwapId& id, std::uint64_t steps);
   void set_steps_done(std::uint64_t steps);
-  /// Goes with new f8_e4m3 weights from outside. Steps may change the scale too; see `info`.
+  /// Goes with new f8_e4m3 weights from outside. Steps may change the scale too.
   void set_scale(const SwapId& id, float scale);
+  float scale(const SwapId& id) const;
 
   /// Whole tensors, for optimizers such as Muon, in the same budget and the same checkpoints.
   Tensors& tensors();

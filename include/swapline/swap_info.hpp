@@ -26,7 +26,7 @@ struct SwapInfo {
   SwapKind kind = SwapKind::tensor;
   DType dtype = DType::f32;  // Of the weights. A flat partition's is that of its fp32 master.
   Shape shape{};
-  std::uint64_t first = 0;  // A member may be a slice: `count` elements of `shape` from here.
+  std::uint64_t first = 0;  // It may be a slice: `count` elements of `shape` from here.
   std::uint64_t count = 0;
   std::uint64_t offset = 0;  // A member's place in its partition, in elements.
   std::size_t group = 0;
@@ -35,6 +35,8 @@ struct SwapInfo {
   std::vector<std::string> fields{};   // "master", if there is one, and then the rule's.
   std::vector<std::string> aliases{};  // The other IDs of a tied parameter.
   std::vector<SwapInfo> members{};
+  bool compact = false;
+  std::uint64_t state_bytes = 0;  // Of a snapshot, without the log.
 };
 
 }  // namespace swapline

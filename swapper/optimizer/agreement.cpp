@@ -1,84 +1,98 @@
 #include "swapper/optimizer/agreement.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <random>
 
 #include "aio/fail.hpp"
-#include "swapper/store/encoding.hpp"
+#include "swapper/optimizer/saved_store.hpp"
+#include "swapper/optimizer/together.hpp"
 
 namespace swapline::optimizer {
 namespace {
 
-constexpr const char* section_name = "ranks";
+using Keys = std::vector<CheckpointKey>;
 
-struct Key {
-  std::uint64_t nonce = 0;
-  std::uint64_t serial = 0;  // 0 for the empty checkpoint that begins a job.
-  std::uint64_t rank_count = 0;
+constexpr const char* from_peer = "a message from another rank";
 
-  bool operator==(const Key&) const = default;
-};
-
-std::filesystem::path rank_path(const std::filesystem::path& path, unsigned rank) {
-  return path / fmt::format("rank-{}", rank);
+void encode(store::Encoder& out, const Keys& keys) {
+  out.number(keys.size());
+  for (const CheckpointKey& key : keys) out.fixed(key);
 }
 
-Key key_of(const store::Manifest& manifest, unsigned rank) {
-  const auto section = manifest.sections.find(section_name);
-  store::Decoder in(section != manifest.sections.end() ? section->second.bytes : std::string_view(),
-                    manifest.file);
-  const auto key = in.fixed<Key>();
-  if (const std::uint64_t owner = in.number(); owner != rank) {
-    throw file_error(ErrorCode::layout_mismatch, manifest.file,
-                     fmt::format("belongs to rank {}, not to rank {}", owner, rank));
-  }
-  return key;
-}
-
-std::vector<Key> keys_in(std::string_view message) {
-  store::Decoder in(message, "a message from another rank");
-  std::vector<Key> keys(in.count(sizeof(Key)));
-  for (Key& key : keys) key = in.fixed<Key>();
+Keys decode(store::Decoder& in) {
+  Keys keys(in.count(sizeof(CheckpointKey)));
+  for (CheckpointKey& key : keys) key = in.fixed<CheckpointKey>();
   return keys;
+}
+
+[[noreturn]] void fail_missing(std::size_t rank) {
+  fail(ErrorCode::missing_file,
+       "the ranks have no checkpoint in common: the store of rank {} is missing, or is another "
+       "job's",
+       rank);
+}
+
+/// Rank 0's checkpoints up to the newest that all of its ranks have, or none for a new job.
+Keys up_to_newest_whole(const std::vector<Keys>& all) {
+  for (Keys kept = all.front(); !kept.empty(); kept.pop_back()) {
+    const CheckpointKey& key = kept.back();
+    bool is_whole = true;
+    for (std::size_t rank = 0; rank < key.rank_count && key.serial > 0; ++rank) {
+      if (rank >= all.size() || all[rank].empty()) fail_missing(rank);
+      is_whole = is_whole && std::ranges::count(all[rank], key) > 0;
+    }
+    if (key.serial > 0 && is_whole) return kept;
+  }
+  // A checkpoint that only some ranks finished counts for nothing if they all still have their
+  // start.
+  for (const Keys& keys : all) {
+    for (const CheckpointKey& key : keys) {
+      for (std::size_t rank = 0; rank < key.rank_count && key.serial > 0; ++rank) {
+        const auto is_start = [&](const CheckpointKey& other) {
+          return other.serial == 0 && std::ranges::count(keys, other) > 0;
+        };
+        if (rank >= all.size() || std::ranges::none_of(all[rank], is_start)) fail_missing(rank);
+      }
+    }
+  }
+  return {};
 }
 
 }  // namespace
 
-std::vector<std::filesystem::path> own_paths(const SwapperOptions& options) {
+std::optional<Ranks> agreeing_ranks(const SwapperOptions& options) {
   const std::optional<Ranks>& ranks = options.ranks;
   if (ranks && (ranks->rank >= ranks->count || !ranks->all_gather)) {
     fail(ErrorCode::invalid_argument, "ranks needs a rank below its count, and all_gather");
   }
-  std::vector<std::filesystem::path> paths = store::checked_paths(options.paths);
-  for (std::filesystem::path& path : paths) {
-    if (!options.durable) continue;
-    if (store::file_exists((ranks ? path : rank_path(path, 0)) / store::data_name)) {
-      throw file_error(ErrorCode::layout_mismatch, path,
-                       ranks
-                           ? "holds a job of one process, which cannot continue on several ranks"
-                           : "holds a job of several ranks, which cannot continue in one process");
-    }
-    if (ranks) path = rank_path(path, ranks->rank);
-  }
-  return paths;
+  if (!options.durable) return std::nullopt;
+  if (ranks || !has_ranks(store::checked_paths(options.paths))) return ranks;
+  return Ranks{0, 1, [](const std::string& own) { return std::vector{own}; }};
 }
 
-Agreement::Agreement(Ranks ranks, store::TensorStore& store)
-    : ranks_(std::move(ranks)), history_(store.volume.history) {
+Paths own_paths(const SwapperOptions& options) {
+  const Paths job = store::checked_paths(options.paths);
+  const std::optional<Ranks> ranks = agreeing_ranks(options);
+  return ranks ? paths_of_rank(job, ranks->rank) : job;
+}
+
+Agreement::Agreement(Ranks ranks, Paths job, store::TensorStore& store)
+    : ranks_(std::move(ranks)),
+      job_(std::move(job)),
+      engine_(store.volume.engine),
+      history_(store.volume.history) {
   history_.retire_only_on_request();
   std::random_device entropy;
   store::Encoder proposal;
   proposal.fixed(std::uniform_int_distribution<std::uint64_t>()(entropy));
-  nonce_ = store::Decoder(exchange(proposal.bytes).front(), "a message from rank 0")
-               .fixed<std::uint64_t>();
+  nonce_ = store::Decoder(exchange(proposal.bytes).front(), from_peer).fixed<std::uint64_t>();
 
-  if (const auto number = newest_common_checkpoint()) {
-    store::Manifest manifest = history_.load(*number);
-    history_.remove_after(*number);
-    store.reset(std::move(manifest));
-  } else {
-    checkpoint({}, {}).wait();
-  }
+  const Keys kept = up_to_newest_whole(gather_keys());
+  if (!kept.empty() && kept.back().rank_count != ranks_.count) to_share_out_ = kept.back();
+  together([&] { return_to(kept, store); });
+  remove_departed();
 }
 
 std::vector<std::string> Agreement::exchange(const std::string& own) const {
@@ -90,36 +104,71 @@ std::vector<std::string> Agreement::exchange(const std::string& own) const {
   return all;
 }
 
-std::optional<std::uint64_t> Agreement::newest_common_checkpoint() {
-  std::vector<CheckpointInfo> own = history_.checkpoints();
-  std::erase_if(own, [](const CheckpointInfo& info) { return !info.damage.empty(); });
-  store::Encoder message;
-  message.number(own.size());
-  for (const CheckpointInfo& info : own)
-    message.fixed(key_of(history_.load(info.number), ranks_.rank));
+void Agreement::together(const std::function<void()>& action) const {
+  optimizer::together([this](const std::string& own) { return exchange(own); }, action);
+}
 
-  std::vector<std::vector<Key>> all;
-  bool has_progress = false;
-  for (const std::string& received : exchange(message.bytes)) {
-    for (const Key& key : all.emplace_back(keys_in(received))) {
-      has_progress |= key.serial > 0;
-      if (key.serial == 0 || key.rank_count == ranks_.count) continue;
-      fail(ErrorCode::layout_mismatch, "the checkpoint was saved on {} ranks, and this job has {}",
-           key.rank_count, ranks_.count);
+/// Every store's checkpoints, oldest first. Rank 0 also speaks for the ranks that have departed.
+std::vector<Keys> Agreement::gather_keys() {
+  store::Encoder message;
+  together([&] {
+    Keys own;
+    for (const CheckpointInfo& info : history_.checkpoints()) {
+      if (!info.damage.empty()) continue;
+      own.push_back(inherited_[info.number] = key_of(history_.load(info.number), ranks_.rank));
     }
+    encode(message, own);
+    std::vector<Keys> departed;
+    for (unsigned rank = ranks_.count;
+         ranks_.rank == 0 && store::file_exists(paths_of_rank(job_, rank).front()); ++rank) {
+      const auto is_needed = [&](const CheckpointKey& key) { return rank < key.rank_count; };
+      const bool may_matter = own.empty() || std::ranges::any_of(own, is_needed);
+      departed.push_back(may_matter ? keys_of_departed(rank) : Keys());
+    }
+    message.number(departed.size());
+    for (const Keys& keys : departed) encode(message, keys);
+  });
+  std::vector<Keys> all(ranks_.count);
+  std::size_t rank = 0;
+  for (const std::string& received : exchange(message.bytes)) {
+    store::Decoder in(received, from_peer);
+    all[rank++] = decode(in);
+    for (std::size_t left = in.count(1); left > 0; --left) all.push_back(decode(in));
   }
-  for (std::size_t index = own.size(); index-- > 0;) {
-    const auto has_it = [&](const std::vector<Key>& keys) {
-      return std::ranges::count(keys, all[ranks_.rank][index]) > 0;
-    };
-    if (std::ranges::all_of(all, has_it)) return own[index].number;
+  stores_ = all.size();
+  return all;
+}
+
+Keys Agreement::keys_of_departed(unsigned rank) const {
+  const Paths paths = paths_of_rank(job_, rank);
+  if (!holds_store(paths)) return {};
+  const store::Drives drives(engine_, paths, store::Access::read);
+  Keys keys;
+  for (const store::ManifestFile& file : list_checkpoints(drives.home())) {
+    keys.push_back(
+        key_of(drives.read_manifest({drives.home() / file.name(), O_RDONLY}, store::unowned_extent),
+               rank));
   }
-  if (!has_progress) return std::nullopt;
-  const auto poorest = std::ranges::min_element(all, {}, &std::vector<Key>::size) - all.begin();
-  fail(ErrorCode::missing_file,
-       "the ranks have no checkpoint in common: the store of rank {} is missing, or is another "
-       "job's",
-       poorest);
+  return keys;
+}
+
+void Agreement::return_to(const Keys& kept, store::TensorStore& store) {
+  const auto newest = std::ranges::find_if(
+      inherited_, [&](const auto& entry) { return !kept.empty() && entry.second == kept.back(); });
+  if (newest != inherited_.end()) {
+    store::Manifest manifest = history_.load(newest->first);
+    history_.remove_after(newest->first);
+    store.reset(to_share_out_ ? store::Manifest() : std::move(manifest));
+    return;
+  }
+  store.reset({});
+  store::Manifest empty;
+  add_key_to(empty);
+  history_.checkpoint(std::move(empty), {}).wait();
+  // Earlier starts stay: they are how the ranks know that an unfinished checkpoint was the first.
+  for (const auto& [number, key] : inherited_) {
+    if (key.serial > 0 && std::ranges::count(kept, key) == 0) history_.remove(number);
+  }
 }
 
 void Agreement::confirm_previous() {
@@ -129,17 +178,32 @@ void Agreement::confirm_previous() {
       previous_number_ && !durable.empty() && durable.back().number == *previous_number_;
   const std::vector<std::string> reports = exchange(made_it ? "durable" : "");
   ++serial_;
-  if (std::ranges::none_of(reports, &std::string::empty)) history_.retire_before(*previous_number_);
+  if (std::ranges::none_of(reports, &std::string::empty)) {
+    history_.retire_before(*previous_number_);
+    remove_departed();
+  }
   previous_number_.reset();
 }
 
-Transfer Agreement::checkpoint(store::Manifest manifest, const CheckpointOptions& options) {
-  store::Encoder out;
-  out.fixed(Key{nonce_, serial_, ranks_.count});
-  out.number(ranks_.rank);
-  manifest.sections[section_name].bytes = std::move(out.bytes);
+void Agreement::add_key_to(store::Manifest& manifest) {
+  add_key(manifest, {nonce_, serial_, ranks_.count}, ranks_.rank);
   previous_number_ = history_.next_number();
-  return history_.checkpoint(std::move(manifest), options);
+}
+
+void Agreement::remove_departed() {
+  if (ranks_.rank != 0 || stores_ == ranks_.count) return;
+  std::uint64_t needed = ranks_.count;
+  for (const CheckpointInfo& info : history_.checkpoints()) {
+    if (!info.damage.empty()) return;  // Nothing says which stores it needs.
+    if (inherited_.contains(info.number))
+      needed = std::max(needed, inherited_.at(info.number).rank_count);
+  }
+  // From the last, so that a crash leaves no gap behind which a store would be overlooked.
+  for (; stores_ > needed; --stores_) {
+    const Paths paths = paths_of_rank(job_, stores_ - 1);
+    for (auto path = paths.rbegin(); path != paths.rend(); ++path)
+      store::remove_store(engine_, *path);
+  }
 }
 
 }  // namespace swapline::optimizer

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 
 #include "swapline/optimizer.hpp"
+#include "swapper/optimizer/job_folder.hpp"
 #include "swapper/store/tensor_store.hpp"
 
 namespace swapline::optimizer {
@@ -13,30 +15,52 @@ namespace swapline::optimizer {
 /// Invariants:
 /// - A checkpoint is known by its run's nonce and its place in that run, the same on every rank.
 /// - A rank retires a checkpoint only once every rank has reported a later one durable, so there
-///   is always one that all of them have.
-/// - A new job begins with an empty checkpoint, so a rank that has none is known to have lost it.
+///   is always one that all of them have, even when the number of ranks changes.
+/// - A rank's store begins with an empty checkpoint, so one that has none is known to be lost.
+/// - The store of a rank that the job no longer has stays as long as a checkpoint needs it.
 class Agreement {
  public:
-  /// Collective. Returns `store` to the newest checkpoint that all ranks have.
-  Agreement(Ranks ranks, store::TensorStore& store);
+  /// Collective. Returns `store` to the newest checkpoint that all of its ranks have.
+  Agreement(Ranks ranks, Paths job, store::TensorStore& store);
 
-  /// Collective. Call it before each checkpoint.
+  /// That checkpoint, if it was saved on another number of ranks.
+  const std::optional<CheckpointKey>& to_share_out() const { return to_share_out_; }
+  const Paths& job() const { return job_; }
+  unsigned rank() const { return ranks_.rank; }
+
+  // These three are collective.
+  std::vector<std::string> exchange(const std::string& own) const;
+
+  void together(const std::function<void()>& action) const;
+  /// Call it before each checkpoint.
   void confirm_previous();
-  Transfer checkpoint(store::Manifest manifest, const CheckpointOptions& options);
+
+  void add_key_to(store::Manifest& manifest);
 
  private:
-  std::vector<std::string> exchange(const std::string& own) const;
-  std::optional<std::uint64_t> newest_common_checkpoint();
+  using Keys = std::vector<CheckpointKey>;
+
+  std::vector<Keys> gather_keys();
+  Keys keys_of_departed(unsigned rank) const;
+  void return_to(const Keys& kept, store::TensorStore& store);
+
+  void remove_departed();
 
   Ranks ranks_;
+  Paths job_;
+  aio::Engine& engine_;
   store::History& history_;
   std::uint64_t nonce_ = 0;
   std::uint64_t serial_ = 0;
   std::optional<std::uint64_t> previous_number_;
+  std::map<std::uint64_t, CheckpointKey> inherited_;  // From earlier runs, by number.
+  std::optional<CheckpointKey> to_share_out_;
+  unsigned stores_ = 0;  // In the job's folder, those of departed ranks included.
 };
 
-/// The directories of this rank's store. Throws if the paths hold a job of the other kind, with
-/// ranks or without, which would otherwise look like a fresh start.
-std::vector<std::filesystem::path> own_paths(const SwapperOptions& options);
+/// The ranks that take part in checkpoints: none for a lone process whose job has never had more.
+std::optional<Ranks> agreeing_ranks(const SwapperOptions& options);
+/// The directories of this process's store.
+Paths own_paths(const SwapperOptions& options);
 
 }  // namespace swapline::optimizer

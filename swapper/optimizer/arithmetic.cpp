@@ -16,20 +16,21 @@ struct alignas(64) Scratch : std::array<float, block_elements> {};
 
 }  // namespace
 
-TileArithmetic::TileArithmetic(const Tile& tile, const RuleKernel& kernel, float* state,
+TileArithmetic::TileArithmetic(const Tile& tile, const Group& group, std::byte* state,
                                std::span<const std::byte* const> logs)
     : tile_(tile),
-      loop_(rules::for_this_cpu(kernel.loops)),
+      group_(group),
+      loop_(group.kernel != nullptr ? rules::for_this_cpu(group.kernel->loops) : nullptr),
       weights_(rules::codec_of(tile.format.weights)),
       gradients_(rules::codec_of(tile.format.gradient)),
-      state_(state),
+      state_(reinterpret_cast<float*>(state)),
       logs_(logs) {}
 
 RuleBlock TileArithmetic::block_at(std::size_t offset, std::size_t count) const {
   RuleBlock block{count, state_ + offset, nullptr, {}};
-  const std::size_t first_field = tile_.has_master ? 1 : 0;
+
   for (std::size_t field = 0; field < tile_.field_count; ++field) {
-    block.state[field] = state_ + (first_field + field) * tile_.count + offset;
+    block.state[field] = state_ + (tile_.first_field() + field) * tile_.count + offset;
   }
   return block;
 }
@@ -66,6 +67,10 @@ SegmentOutcome TileArithmetic::replay_and_update(std::size_t segment,
                                                  const SegmentStep& step) const {
   const Segment& span = tile_.segments[segment];
   SegmentOutcome outcome;
+  if (tile_.format.compact) {
+    update_compact(span, step);
+    return outcome;
+  }
   Scratch scratch;
   for (std::size_t at = 0; at < span.count; at += block_elements) {
     RuleBlock block = block_at(span.offset + at, std::min(block_elements, span.count - at));
@@ -86,6 +91,77 @@ SegmentOutcome TileArithmetic::replay_and_update(std::size_t segment,
     }
   }
   return outcome;
+}
+
+rules::CompactField TileArithmetic::compact_field(std::size_t field, std::size_t offset) const {
+  auto* const codes = reinterpret_cast<std::uint8_t*>(state_);
+  auto* const ranges =
+      reinterpret_cast<rules::GroupRange*>(codes + tile_.state_arrays() * tile_.count);
+  return {codes + (tile_.first_field() + field) * tile_.count + offset,
+          ranges + (field * tile_.count + offset) / rules::compact_group,
+          rules::is_sum_of_squares(group_.fields[field])};
+}
+
+void TileArithmetic::update_compact(const Segment& span, const SegmentStep& step) const {
+  Scratch master;
+  Scratch gradients;
+  std::array<Scratch, most_rule_fields> values;
+  std::array<rules::CompactField, most_rule_fields> fields{};
+  RuleBlock block{0, master.data(), nullptr, {}};
+  for (std::size_t field = 0; field < tile_.field_count; ++field) {
+    fields[field] = compact_field(field, span.offset);
+    block.state[field] = values[field].data();
+  }
+  for (std::size_t at = 0; at < span.count; at += block_elements) {
+    block.count = std::min(block_elements, span.count - at);
+    const std::size_t groups = divide_up(block.count, rules::compact_group);
+    std::byte* const live = step.weights + at * weights_.element_bytes;
+    std::int8_t* const correction = corrections() + span.offset + at;
+    const auto noise = [&](std::size_t array) {
+      return rules::Noise(step.seed + array, span.first + at);
+    };
+
+    if (tile_.has_correction()) {
+      rules::join_master(live, correction, master.data(), block.count);
+    } else {
+      block.weights = reinterpret_cast<float*>(live);
+    }
+    for (std::size_t field = 0; field < tile_.field_count; ++field) {
+      rules::expand(fields[field].from(at), block.state[field], groups);
+    }
+    block.gradients = gradients_of(step.gradient + at * gradients_.element_bytes, block.count,
+                                   step.gradient_scale, gradients.data());
+    loop_(step.rule, *step.scalars, block);
+    for (std::size_t field = 0; field < tile_.field_count; ++field) {
+      rules::compress(block.state[field], fields[field].from(at), groups, noise(field + 1));
+    }
+    if (tile_.has_correction())
+      rules::split_master(master.data(), live, correction, block.count, noise(0));
+  }
+}
+
+void TileArithmetic::read_array(std::size_t array, const Touch& touch, const std::byte* weights,
+                                float* out) const {
+  if (!tile_.format.compact) {
+    std::copy_n(state_ + array * tile_.count + touch.offset(), touch.count, out);
+  } else if (array < tile_.first_field()) {
+    rules::join_master(weights + tile_.weight_bytes(touch.skip), corrections() + touch.offset(),
+                       out, touch.count);
+  } else {
+    rules::read_elements(compact_field(array - tile_.first_field(), 0), touch.offset(),
+                         {out, touch.count});
+  }
+}
+
+void TileArithmetic::write_array(std::size_t array, const Touch& touch, const float* values) const {
+  if (!tile_.format.compact) {
+    std::copy_n(values, touch.count, state_ + array * tile_.count + touch.offset());
+  } else if (array < tile_.first_field()) {
+    rules::correct_towards({values, touch.count}, corrections() + touch.offset());
+  } else {
+    rules::write_elements({values, touch.count}, compact_field(array - tile_.first_field(), 0),
+                          touch.offset());
+  }
 }
 
 void TileArithmetic::widen_weights(std::size_t segment, const std::byte* weights,

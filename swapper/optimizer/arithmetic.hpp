@@ -16,6 +16,7 @@ struct SegmentStep {
   std::byte* weights;
   float weight_scale;
   bool weights_are_current;  // If so they are compared with the master, and win.
+  std::uint64_t seed = 0;    // For the rounding of compact state.
 };
 
 struct SegmentOutcome {
@@ -28,7 +29,7 @@ struct SegmentOutcome {
 class TileArithmetic {
  public:
   /// `logs` holds the gradient of each log entry that has yet to be applied to `state`.
-  TileArithmetic(const Tile& tile, const RuleKernel& kernel, float* state,
+  TileArithmetic(const Tile& tile, const Group& group, std::byte* state,
                  std::span<const std::byte* const> logs);
 
   /// Call one of these two, once, for each segment.
@@ -38,7 +39,15 @@ class TileArithmetic {
   void widen_weights(std::size_t segment, const std::byte* weights, float scale) const;
   void round_master(std::size_t segment, std::byte* weights, float scale) const;
 
+  /// Part of a state array as fp32. A compact master also needs `weights`: those of the segment.
+  void read_array(std::size_t array, const Touch& touch, const std::byte* weights,
+                  float* out) const;
+  void write_array(std::size_t array, const Touch& touch, const float* values) const;
+
  private:
+  void update_compact(const Segment& span, const SegmentStep& step) const;
+  rules::CompactField compact_field(std::size_t field, std::size_t offset) const;
+  std::int8_t* corrections() const { return reinterpret_cast<std::int8_t*>(state_); }
   RuleBlock block_at(std::size_t offset, std::size_t count) const;
   void replay_block(std::size_t segment, std::size_t offset, RuleBlock& block,
                     float* scratch) const;
@@ -46,6 +55,7 @@ class TileArithmetic {
                             float* scratch) const;
 
   const Tile& tile_;
+  const Group& group_;
   RuleKernel::Loop* loop_;
   rules::Codec weights_;
   rules::Codec gradients_;

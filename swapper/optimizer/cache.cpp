@@ -44,14 +44,17 @@ aio::Lease Cache::hold(std::size_t size) {
   return pool.hold(size);
 }
 
-void Cache::admit_state(const std::vector<Tile*>& tiles, std::uint64_t step) {
+void Cache::admit_state(const std::vector<Tile*>& tiles, std::uint64_t step, bool leading) {
   std::uint64_t wanted = 0;
   for (Tile* tile : tiles) {
     tile->last_step = step;
     if (!tile->state.memory) wanted += round_up(tile->state_bytes());
   }
   if (wanted == 0) return;
-  if (context_.engine.pool.holding_free() < wanted + left_for_tensors_) {
+  // Once a step is enough, however many calls it makes.
+  if (context_.engine.pool.holding_free() < wanted + left_for_tensors_ &&
+      std::exchange(last_eviction_, step) != step) {
+    context_.engine.operations.drain();  // State may be on its way in.
     std::vector<Tile*> idle;
     for (Tile& tile : context_.layout.tiles) {
       if (tile.state.memory && tile.last_step + idle_steps_before_eviction < step)
@@ -69,7 +72,7 @@ void Cache::admit_state(const std::vector<Tile*>& tiles, std::uint64_t step) {
   for (Tile* tile : tiles) {
     if (tile->state.memory) continue;
     const auto size = static_cast<double>(round_up(tile->state_bytes()));
-    credit += size * share;
+    credit += leading ? size : size * share;
     if (credit < size) continue;
     tile->state.memory = hold(tile->state_bytes());
     credit -= size;
@@ -126,16 +129,24 @@ void Cache::take_spares() {
   while (spares_.size() < spare_count) spares_.push_back(context_.engine.hold_making_room(size));
 }
 
-void Cache::lend_spare(Tile& tile, PageKind kind) {
-  if (spares_.empty()) {
-    const Occupant oldest = occupants_.front();
-    if (oldest.kind == PageKind::weights) context_.engine.operations.drain();  // Reads may use it.
-    flush({oldest.tile}, {oldest.kind});
-    Page& page = page_of(*oldest.tile, oldest.kind);
-    spares_.push_back(std::move(page.memory));
-    page.loaded = false;
-    occupants_.pop_front();
+void Cache::recall_spare(const std::deque<Occupant>::iterator& occupant) {
+  if (occupant->kind == PageKind::weights) context_.engine.operations.drain();  // Reads may use it.
+  flush({occupant->tile}, {occupant->kind});
+  Page& page = page_of(*occupant->tile, occupant->kind);
+  spares_.push_back(std::move(page.memory));
+  page.loaded = false;
+  occupants_.erase(occupant);
+}
+
+void Cache::recall_spares(const std::vector<Tile*>& tiles) {
+  for (std::size_t index = occupants_.size(); index-- > 0;) {
+    if (std::ranges::count(tiles, occupants_[index].tile) > 0)
+      recall_spare(occupants_.begin() + static_cast<std::ptrdiff_t>(index));
   }
+}
+
+void Cache::lend_spare(Tile& tile, PageKind kind) {
+  if (spares_.empty()) recall_spare(occupants_.begin());
   if (spares_.back().size() < page_bytes(tile, kind)) return;
   page_of(tile, kind).memory = std::move(spares_.back());
   spares_.pop_back();
@@ -199,6 +210,7 @@ aio::Task Cache::change_tile(PageKind kind, const std::vector<Touch>& touches,
 }
 
 void Cache::evict_all(std::size_t wanted) {
+  context_.schedule.drain();
   // Room for the tensor in use, the one being read ahead and the one being written.
   left_for_tensors_ = std::max(left_for_tensors_, 3 * round_up(wanted));
   std::vector<Tile*> tiles;

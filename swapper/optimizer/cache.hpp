@@ -21,9 +21,12 @@ class Cache {
  public:
   explicit Cache(Context& context);
 
-  /// Gives room to the state of as many of `tiles` as fit, spread evenly among them so that work on
-  /// cached tiles overlaps the others' I/O. Tiles that have long been idle give up theirs.
-  void admit_state(const std::vector<Tile*>& tiles, std::uint64_t step);
+  /// Gives room to the state of as many of `tiles` as fit: the `leading` ones, which a waiting
+  /// caller needs first, or else an even spread, so that work on cached tiles overlaps the others'
+  /// I/O. Tiles that have long been idle give up theirs.
+  void admit_state(const std::vector<Tile*>& tiles, std::uint64_t step, bool leading);
+  /// Takes back the spares of these tiles, so that changes to other tiles cannot disturb them.
+  void recall_spares(const std::vector<Tile*>& tiles);
 
   /// Changes part of a page, for each list of touches, which all lie in one tile. `source` holds
   /// the new values, and `apply` is given the page, a touch and its values on the host.
@@ -48,6 +51,7 @@ class Cache {
 
   aio::Lease hold(std::size_t size);
   void take_spares();
+  void recall_spare(const std::deque<Occupant>::iterator& occupant);
   void lend_spare(Tile& tile, PageKind kind);
   void evict_all(std::size_t wanted);
   aio::Task write(Tile& tile, PageKind kind, std::byte* memory);
@@ -57,6 +61,7 @@ class Cache {
 
   Context& context_;
   std::size_t left_for_tensors_ = 0;
+  std::uint64_t last_eviction_ = 0;
   // A few buffers in which small pieces gather when the pool is full, so that a page is not
   // written once for each.
   std::vector<aio::Lease> spares_;

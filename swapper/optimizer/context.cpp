@@ -19,8 +19,7 @@ constexpr std::uint32_t largest_default_tile = 1U << 18U;
 Error naming_owner(const store::SectionLoss& loss) {
   const Layout layout = read_section(*loss.manifest).layout;
   const auto owner = std::ranges::find_if(layout.tiles, [&](const Tile& tile) {
-    return tile.state.extent == loss.extent || tile.weights.extent == loss.extent ||
-           std::ranges::count(tile.log, loss.extent, &LogEntry::gradient) > 0;
+    return std::ranges::count(tile.saved_extents(), loss.extent) > 0;
   });
   return owner != layout.tiles.end() ? layout.about(*owner, loss) : Error(loss);
 }
@@ -38,18 +37,10 @@ std::shared_ptr<store::TensorStore> open_store(const SwapperOptions& options) {
       options.memory / staging_divisor / std::max<std::size_t>(options.paths.size(), 1);
   try {
     return aio::make_process_bound<store::TensorStore>(
-      StoreOptions{own_paths(options), options.memory, options.durable, options.keep, options.io},
-      std::clamp(share, least_staging, most_staging_per_drive));
+        StoreOptions{own_paths(options), options.memory, options.durable, options.keep, options.io},
+        std::clamp(share, least_staging, most_staging_per_drive));
   } catch (const store::SectionLoss& loss) {
     throw naming_owner(loss);
-  }
-}
-
-aio::Task naming_tile(const Layout& layout, const Tile& tile, aio::Task task) {
-  try {
-    co_await task;
-  } catch (const Error& error) {
-    throw layout.about(tile, error);
   }
 }
 
@@ -59,15 +50,15 @@ Context::Context(const SwapperOptions& options)
     : tensors(open_store(options)),
       volume(tensors->volume),
       engine(volume.engine),
+      compacts(options.state == StateKind::compact),
+      schedule(engine, layout),
       tile_elements_(options.tile_elements),
       log_length_(options.log_length) {}
 
 void Context::sweep(std::size_t count, const std::function<const Tile&(std::size_t)>& tile_of,
                     const std::function<aio::Task(std::size_t)>& job) {
   layout.seal();
-  // More lanes than staging can serve, so that the pool is what paces them.
-  const std::size_t lanes = engine.workers.count() + engine.pool.staging_size() / 512_KiB;
-  aio::run_blocking(engine.workers.for_each(count, lanes, [&](std::size_t index) {
+  aio::run_blocking(engine.workers.for_each(count, lanes_of(engine), [&](std::size_t index) {
     return naming_tile(layout, tile_of(index), job(index));
   }));
 }
@@ -120,6 +111,18 @@ std::uint32_t Context::tile_capacity(const Parameter& parameter) const {
   while (tile.count > cut_alignment && workspace_bytes(tile) * tiles > engine.pool.staging_size())
     tile.count /= 2;
   return tile.count;
+}
+
+void Context::cut_anew() {
+  layout.seal();
+  layout.tiles.clear();
+  for (std::size_t index = 0; index < layout.parameters.size(); ++index) {
+    Parameter& parameter = layout.parameters[index];
+    if (index > 0 && parameter.partition != layout.parameters[index - 1].partition) layout.seal();
+    parameter.segments.clear();
+    require_room_for(parameter);
+    layout.cut_into_tiles(index, tile_capacity(parameter));
+  }
 }
 
 void Context::require_room_for(const Parameter& parameter) const {

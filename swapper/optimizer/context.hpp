@@ -5,6 +5,7 @@
 
 #include "swapline/optimizer.hpp"
 #include "swapper/optimizer/layout.hpp"
+#include "swapper/optimizer/schedule.hpp"
 #include "swapper/store/tensor_store.hpp"
 
 namespace swapline::optimizer {
@@ -34,13 +35,18 @@ class Context {
   void require_room_for(const Tile& tile) const;
   void require_room_for(const Parameter& parameter) const;
 
+  /// Drops all tiles, with their state, and gives every parameter blank ones.
+  void cut_anew();
+
   bool is_durable() const { return volume.history.is_durable(); }
 
   const std::shared_ptr<store::TensorStore> tensors;
   store::Volume& volume;
   aio::Engine& engine;
+  const bool compacts;
   Layout layout;
   std::vector<int> gpus;  // Those that hold weights.
+  Schedule schedule;
 
  private:
   std::uint64_t workspace_bytes(const Tile& tile) const;

@@ -9,6 +9,10 @@ namespace swapline::optimizer {
 namespace {
 
 void require_type(const Parameter& parameter, DType given, bool may_widen) {
+  if (parameter.update_started) {
+    fail_id(ErrorCode::invalid_state, parameter.id,
+            "its update has started, so it takes no further gradient until the step has ended");
+  }
   if (!parameter.is_trainable()) {
     fail_id(ErrorCode::invalid_argument, parameter.id,
             "{} weights take no gradient; those of f32, bf16, f16 and f8_e4m3 do",
@@ -35,7 +39,8 @@ void Gradients::lend(ParameterRange range, const ConstTensorView& gradient) {
   const std::uint64_t count = context_.layout.count_of(range);
   const bool fits = gradient.shape.size() == 1
                         ? gradient.shape[0] == count
-                        : gradient.shape == members.front().shape && gradient.count() == count;
+                        : gradient.count() == count &&
+                              (members.front().is_slice || gradient.shape == members.front().shape);
   if (!fits) {
     fail(ErrorCode::invalid_argument, "the gradient is {}, but the weights are {}",
          describe(gradient.dtype, gradient.shape),
@@ -95,6 +100,7 @@ void Gradients::clear() {
   const bool had_failed = !std::exchange(failure_, {}).empty();
   for (Parameter& parameter : context_.layout.parameters) {
     parameter.has_gradient = false;
+    parameter.update_started = false;
     parameter.lent_gradient = nullptr;
   }
   for (Tile& tile : context_.layout.tiles) {
@@ -104,18 +110,25 @@ void Gradients::clear() {
   }
 }
 
-std::vector<Tile*> Gradients::active_tiles() const {
+void Gradients::require_complete() const {
   if (!failure_.empty()) {
     fail(ErrorCode::invalid_state,
          "the gradients are incomplete, so call clear_gradients and deliver them again: {}",
          failure_);
   }
-  const auto has_gradient = [this](const Segment& segment) {
+}
+
+bool Gradients::has_any(const Tile& tile) const {
+  return std::ranges::any_of(tile.segments, [this](const Segment& segment) {
     return context_.layout.parameters[segment.parameter].has_gradient;
-  };
+  });
+}
+
+std::vector<Tile*> Gradients::active_tiles() const {
+  require_complete();
   std::vector<Tile*> active;
   for (Tile& tile : context_.layout.tiles) {
-    if (std::ranges::any_of(tile.segments, has_gradient)) active.push_back(&tile);
+    if (has_any(tile)) active.push_back(&tile);
   }
   return active;
 }
@@ -126,13 +139,7 @@ GradientNorm Gradients::measure(const std::vector<Tile*>& tiles) {
       tiles.size(), [&](std::size_t index) -> const Tile& { return *tiles[index]; },
       [&](std::size_t index) { return measure_tile(*tiles[index], norms[index]); });
   GradientNorm total;
-  for (const GradientNorm& norm : norms) {
-    total.squares.add(norm.squares);
-    if (norm.non_finite_parameter) {
-      total.non_finite_parameter =
-          std::min(*norm.non_finite_parameter, total.non_finite_parameter.value_or(SIZE_MAX));
-    }
-  }
+  for (const GradientNorm& norm : norms) total.add(norm);
   return total;
 }
 

@@ -16,8 +16,11 @@ class Gradients {
   void accumulate(ParameterRange range, const ConstTensorView& gradient, std::uint64_t first);
   void clear();
 
-  /// The tiles that hold a parameter with a gradient. Throws if an accumulation failed midway.
+  /// Throws if an accumulation failed midway.
+  void require_complete() const;
+  /// The tiles that hold a parameter with a gradient, after that check.
   std::vector<Tile*> active_tiles() const;
+  bool has_any(const Tile& tile) const;
   GradientNorm measure(const std::vector<Tile*>& tiles);
 
  private:

@@ -1,6 +1,9 @@
 #include "swapper/optimizer/layout.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <unordered_set>
 
 #include "aio/alignment.hpp"
 #include "aio/fail.hpp"
@@ -18,7 +21,8 @@ namespace optimizer {
 namespace {
 
 TileFormat format_of(const Parameter& parameter) {
-  return {parameter.group, parameter.dtype, parameter.gradient_dtype, parameter.stored};
+  return {parameter.group, parameter.dtype, parameter.gradient_dtype, parameter.stored,
+          parameter.compact};
 }
 
 }  // namespace
@@ -66,7 +70,7 @@ void Layout::add_segment(Tile& tile, std::size_t parameter, std::uint64_t first,
   parameters[parameter].segments.push_back(
       {&tile, static_cast<std::uint32_t>(tile.segments.size())});
   tile.segments.push_back({parameter, first, tile.count, count});
-  tile.count += round_up(count, segment_alignment);
+  tile.count += round_up(count, tile.alignment());
 }
 
 void Layout::cut_into_tiles(std::size_t parameter, std::uint32_t capacity) {
@@ -130,11 +134,14 @@ SwapInfo Layout::info_of(const Parameter& parameter) const {
   SwapInfo info{parameter.id,    parameter.kind,  parameter.dtype,  parameter.shape,
                 parameter.first, parameter.count, parameter.offset, parameter.group,
                 parameter.steps, parameter.scale};
-  if (parameter.has_master()) info.fields.emplace_back("master");
+  const Tile like = empty_tile(parameter);
+  if (like.first_field() > 0) info.fields.emplace_back("master");
   if (parameter.is_trainable()) {
     std::ranges::copy(groups[parameter.group].fields, std::back_inserter(info.fields));
   }
   info.aliases = parameter.aliases;
+  info.compact = parameter.compact;
+  info.state_bytes = like.state_bytes(parameter.count);
   return info;
 }
 
@@ -150,9 +157,34 @@ SwapInfo Layout::info(const std::string& id) const {
   for (std::size_t index = 0; index < range.count; ++index) {
     flat.members.push_back(info_of(parameters[range.first + index]));
     flat.steps = std::max(flat.steps, flat.members.back().steps);
+    flat.state_bytes += flat.members.back().state_bytes;
   }
   flat.fields = flat.members.front().fields;
+  flat.compact = flat.members.front().compact;
   return flat;
+}
+
+std::size_t Layout::array_of(const Touch& touch, const std::string& field) const {
+  const Tile& tile = *touch.segment.tile;
+  if (tile.first_field() > 0 && field == "master") return 0;
+  const std::vector<std::string>& fields = groups[tile.format.group].fields;
+  const auto index = static_cast<std::size_t>(std::ranges::find(fields, field) - fields.begin());
+  if (index < tile.field_count) return tile.first_field() + index;
+  const Parameter& parameter = parameters[touch.segment->parameter];
+  fail_id(ErrorCode::invalid_argument, parameter.id,
+          "it has no state field {}; its fields are [{}]", in_quotes(field),
+          fmt::join(info_of(parameter).fields, ", "));
+}
+
+std::vector<Tile*> Layout::tiles_of(ParameterRange range) const {
+  std::vector<Tile*> found;
+  std::unordered_set<const Tile*> seen;
+  for (const Parameter& parameter : std::span(parameters).subspan(range.first, range.count)) {
+    for (const SegmentRef& segment : parameter.segments) {
+      if (range.count == 1 || seen.insert(segment.tile).second) found.push_back(segment.tile);
+    }
+  }
+  return found;
 }
 
 Error Layout::about(const Tile& tile, const Error& error) const {

@@ -38,6 +38,8 @@ struct alignas(64) Parameter {
   float scale = 1;
   bool has_gradient = false;
   bool stored = false;
+  bool compact = false;
+  bool update_started = false;  // By `start_update`, in the step under way.
   DType dtype = DType::f32;
   DType gradient_dtype = DType::f32;
   std::uint64_t count = 0;
@@ -47,12 +49,13 @@ struct alignas(64) Parameter {
   Shape shape{};
   SwapKind kind = SwapKind::named;
   std::uint64_t first = 0;  // Within `shape`, for a slice.
+  bool is_slice = false;    // Declared as one, so other ranks hold the rest or the same.
   std::string partition{};
   std::vector<std::string> aliases{};
   std::vector<SegmentRef> segments{};
 
   bool is_trainable() const;
-  bool has_master() const { return is_trainable() && dtype != DType::f32; }
+  bool has_master() const { return is_trainable() && dtype != DType::f32 && !compact; }
 };
 
 /// Consecutive parameters: one, or the members of a flat partition.
@@ -102,13 +105,16 @@ class Layout {
   std::vector<Touch> locate(ParameterRange range, std::uint64_t first, std::uint64_t count) const;
 
   SwapInfo info(const std::string& id) const;
+  SwapInfo info_of(const Parameter& parameter) const;
+  /// Which of a tile's state arrays holds `field`. Throws, naming the parameter, if none does.
+  std::size_t array_of(const Touch& touch, const std::string& field) const;
+  /// The tiles of these parameters, each once.
+  std::vector<Tile*> tiles_of(ParameterRange range) const;
 
   /// Makes `error` name the parameters of `tile`.
   Error about(const Tile& tile, const Error& error) const;
 
  private:
-  SwapInfo info_of(const Parameter& parameter) const;
-
   std::unordered_map<std::string, ParameterRange> index_;
   mutable std::size_t last_found_ = 0;
   std::map<TileFormat, Tile*> open_tiles_;

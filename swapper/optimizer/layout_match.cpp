@@ -18,6 +18,8 @@ std::string signature_of(const Parameter& parameter) {
   if (parameter.kind == SwapKind::member) {
     text += fmt::format(", {} elements from {} at offset {} of {}", parameter.count,
                         parameter.first, parameter.offset, in_quotes(parameter.partition));
+  } else if (parameter.count < count_of(parameter.shape)) {
+    text += fmt::format(", {} elements from {}", parameter.count, parameter.first);
   }
   if (!parameter.aliases.empty()) {
     std::vector<std::string> ids = parameter.aliases;
@@ -38,19 +40,15 @@ std::size_t counterpart(const Parameter& parameter, const Layout& other) {
   return other.find(parameter.id).first;
 }
 
-void require_same_groups(const Layout& saved, const Layout& current) {
-  for (std::size_t index = 0; index < std::min(saved.groups.size(), current.groups.size());
-       ++index) {
-    const Group& before = saved.groups[index];
-    const Group& now = current.groups[index];
-    const bool used = std::ranges::count(saved.parameters, index, &Parameter::group) > 0;
-    if (!used || signature_of(before) == signature_of(now) ||
-        (before.kernel != nullptr && rules::can_serve(*before.kernel, *now.kernel))) {
-      continue;
-    }
-    fail(ErrorCode::layout_mismatch, "group {} has the rule {} in the checkpoint, but now {}",
-         index, signature_of(before), signature_of(now));
+/// A checkpoint may hold a slice under its own shape, without saying what it is a slice of.
+std::string signature_beside(const Parameter& saved, const Parameter& now) {
+  if (saved.is_slice || !now.is_slice || saved.count != now.count ||
+      saved.kind == SwapKind::member) {
+    return signature_of(saved);
   }
+  Parameter declared = saved;
+  std::tie(declared.shape, declared.first) = std::tie(now.shape, now.first);
+  return signature_of(declared);
 }
 
 void require_same_homes(const Layout& saved, const Layout& current) {
@@ -70,13 +68,28 @@ void require_same_homes(const Layout& saved, const Layout& current) {
 
 }  // namespace
 
+void require_same_groups(const Layout& saved, const Layout& current) {
+  for (std::size_t index = 0; index < std::min(saved.groups.size(), current.groups.size());
+       ++index) {
+    const Group& before = saved.groups[index];
+    const Group& now = current.groups[index];
+    const bool used = std::ranges::count(saved.parameters, index, &Parameter::group) > 0;
+    if (!used || signature_of(before) == signature_of(now) ||
+        (before.kernel != nullptr && rules::can_serve(*before.kernel, *now.kernel))) {
+      continue;
+    }
+    fail(ErrorCode::layout_mismatch, "group {} has the rule {} in the checkpoint, but now {}",
+         index, signature_of(before), signature_of(now));
+  }
+}
+
 void require_same_layout(const Layout& saved, const Layout& current) {
   for (const Parameter& now : current.parameters) {
     if (!saved.contains(now.id)) {
       fail_id(ErrorCode::layout_mismatch, now.id,
               "it is registered, but the checkpoint does not have it");
     }
-    const std::string before = signature_of(saved.parameters[counterpart(now, saved)]);
+    const std::string before = signature_beside(saved.parameters[counterpart(now, saved)], now);
     if (before != signature_of(now)) {
       fail_id(ErrorCode::layout_mismatch, now.id, "the checkpoint has {}, but now it is {}", before,
               signature_of(now));
@@ -88,7 +101,12 @@ void require_same_layout(const Layout& saved, const Layout& current) {
             "the checkpoint has it, but it is not registered");
   }
   require_same_groups(saved, current);
-  require_same_homes(saved, current);
+  if (has_same_state_kind(saved, current)) require_same_homes(saved, current);
+}
+
+bool has_same_state_kind(const Layout& saved, const Layout& current) {
+  return std::ranges::count(saved.parameters, true, &Parameter::compact) ==
+         std::ranges::count(current.parameters, true, &Parameter::compact);
 }
 
 void take_over(Layout saved, Layout& current) {

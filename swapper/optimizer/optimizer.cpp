@@ -19,15 +19,24 @@ class OptimizerSwapper::Impl : public optimizer::Trainer {
   Impl(const SwapperOptions& options, Rule rule)
       : Trainer(options, std::move(rule)), tensors(context.tensors) {}
 
-  Impl& sound() {
-    require_sound();
-    return *this;
-  }
-
-  Impl& ready() {
+  // From the least that a call may ask for to the most.
+  Impl& running() {
     require_ready();
     return *this;
   }
+
+  Impl& settled() {
+    settle();
+    return *this;
+  }
+
+  Impl& sound() {
+    settled().require_sound();
+    require_no_open_step();
+    return *this;
+  }
+
+  Impl& ready() { return sound().running(); }
 
   ParameterRange find(const SwapId& id) const { return context.layout.find(id.text()); }
 
@@ -69,28 +78,53 @@ SwapId OptimizerSwapper::add_flat_partition(std::size_t group, std::span<const F
 }
 
 void OptimizerSwapper::move_weights(const SwapId& id, const TensorView& weights) {
-  Impl& impl = opened().sound();
+  Impl& impl = opened().settled();
+  impl.require_sound();
   concerning(id.text(), [&] { impl.registry.move_weights(impl.find(id), weights); });
 }
 
-std::optional<Resumed> OptimizerSwapper::resume() { return opened().resume(); }
+std::optional<Resumed> OptimizerSwapper::resume() { return opened().sound().resume(); }
 
 bool OptimizerSwapper::awaits_resume() const { return opened().awaits_resume(); }
 
 void OptimizerSwapper::set_gradient(const SwapId& id, const ConstTensorView& gradient) {
-  Impl& impl = opened().ready();
+  Impl& impl = opened().settled().running();
   concerning(id.text(), [&] { impl.gradients.lend(impl.find(id), gradient); });
 }
 
 void OptimizerSwapper::accumulate_gradient(const SwapId& id, const ConstTensorView& gradient,
                                            std::uint64_t first) {
-  Impl& impl = opened().ready();
+  Impl& impl = opened().settled().running();
   concerning(id.text(), [&] { impl.gradients.accumulate(impl.find(id), gradient, first); });
 }
 
 void OptimizerSwapper::clear_gradients() { opened().sound().gradients.clear(); }
 
-StepResult OptimizerSwapper::step(const StepOptions& options) { return opened().step(options); }
+StepResult OptimizerSwapper::step(const StepOptions& options) {
+  return opened().settled().running().step(options);
+}
+
+void OptimizerSwapper::wait_for(const SwapId& id) {
+  Impl& impl = opened();
+  impl.wait_for(impl.find(id));
+  impl.require_sound();
+}
+
+void OptimizerSwapper::wait() {
+  Impl& impl = opened().settled();
+  impl.context.schedule.wait_for_all_tiles();
+  impl.require_sound();
+}
+
+void OptimizerSwapper::start_update(const SwapId& id) {
+  Impl& impl = opened().settled().running();
+  concerning(id.text(), [&] { impl.start_update(impl.find(id)); });
+}
+
+void OptimizerSwapper::prefetch_state(const SwapId& id) {
+  Impl& impl = opened().settled().running();
+  impl.prefetch_state(impl.find(id));
+}
 
 std::uint64_t OptimizerSwapper::steps_done() const { return opened().steps_done; }
 
@@ -101,11 +135,11 @@ Transfer OptimizerSwapper::checkpoint(const CheckpointOptions& options) {
 }
 
 std::vector<CheckpointInfo> OptimizerSwapper::checkpoints() const {
-  return opened().context.volume.history.checkpoints();
+  return opened().settled().context.volume.history.checkpoints();
 }
 
 Resumed OptimizerSwapper::roll_back(const CheckpointId& checkpoint) {
-  return opened().roll_back(checkpoint);
+  return opened().sound().roll_back(checkpoint);
 }
 
 void OptimizerSwapper::delete_checkpoint(const CheckpointId& checkpoint) {
@@ -143,7 +177,10 @@ void OptimizerSwapper::write_weights(const SwapId& id, const ConstTensorView& va
 
 Transfer OptimizerSwapper::read_weights(const SwapId& id, const TensorView& out,
                                         std::uint64_t first) {
-  Impl& impl = opened().ready();
+  Impl& impl = opened().running();
+  // The update's own copies must not queue behind a transfer that waits for a worker.
+  if (!out.place.on_host() && !impl.context.gpus.empty()) wait();
+  impl.wait_for(impl.find(id));
   return concerning(id.text(), [&] {
     return read_stored(impl.context, id.text(),
                        locate_stored(impl.context, impl.find(id), out, first), out);
@@ -182,10 +219,15 @@ void OptimizerSwapper::set_scale(const SwapId& id, float scale) {
   }
 }
 
+float OptimizerSwapper::scale(const SwapId& id) const {
+  Impl& impl = opened();
+  return impl.context.layout[impl.find(id)].front().scale;
+}
+
 Tensors& OptimizerSwapper::tensors() { return opened().ready().tensors; }
 
 SwapInfo OptimizerSwapper::info(const SwapId& id) const {
-  return opened().context.layout.info(id.text());
+  return opened().settled().context.layout.info(id.text());
 }
 
 Stats OptimizerSwapper::stats() const { return opened().stats(); }
@@ -205,7 +247,9 @@ std::vector<std::filesystem::path> OptimizerSwapper::directories() const {
 void OptimizerSwapper::close() {
   const std::shared_ptr<Impl> impl = std::move(impl_);
   if (!impl || !impl->context.engine.home.is_current()) return;
+  impl->context.schedule.drain();
   impl->context.engine.operations.drain();
+  impl->context.schedule.rethrow_unseen_failure();
   impl->context.volume.history.settle();
   impl->context.tensors->check();
 }

@@ -13,8 +13,12 @@ bool is_gradient_type(DType dtype) {
   return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16;
 }
 
-void check_names(const RuleKernel& kernel) {
+void check_kernel(const RuleKernel& kernel, bool compact) {
   const RuleKernel* builtin = rules::find_builtin_kernel(kernel.name);
+  if (compact && builtin == nullptr) {
+    fail(ErrorCode::invalid_argument, "compact state takes a built-in rule, not {}",
+         in_quotes(kernel.name));
+  }
   if (builtin != nullptr && builtin != &kernel) {
     fail(ErrorCode::invalid_argument, "the name {} belongs to a built-in rule",
          in_quotes(kernel.name));
@@ -54,7 +58,7 @@ void check_scale(DType dtype, float scale) {
 
 std::size_t Registry::add_group(Rule rule) {
   rule.validate();
-  check_names(rule.kernel());
+  check_kernel(rule.kernel(), context_.compacts);
   context_.layout.groups.push_back(Group::of(rule.kernel()));
   rules_.push_back(std::move(rule));
   counts_.emplace_back();
@@ -92,7 +96,7 @@ void Registry::validate_rules() const {
 void Registry::prepare_group(std::size_t group) {
   const RuleKernel& kernel = rule_of(group).kernel();
   if (counts_[group].parameters + counts_[group].partitions > 0) return;
-  check_names(kernel);
+  check_kernel(kernel, context_.compacts);
   context_.layout.groups[group] = Group::of(kernel);
 }
 
@@ -112,11 +116,16 @@ Parameter Registry::describe(std::string id, const TensorView& weights,
                         .group = options.group,
                         .scale = options.scale,
                         .stored = stored,
+                        .compact = context_.compacts && rules::has_compact_state(weights.dtype),
                         .dtype = weights.dtype,
                         .gradient_dtype = gradient,
                         .count = weights.count(),
                         .id = id,
-                        .shape = weights.shape};
+                        .shape = options.slice ? options.slice->whole_shape : weights.shape,
+                        .first = options.slice ? options.slice->first : 0,
+                        .is_slice = options.slice.has_value()};
+    store::checked_range(DType::u8, count_of(parameter.shape), DType::u8, parameter.first,
+                         parameter.count);
     if (!stored && parameter.count > 0 && !weights.place.on_host())
       parameter.place = Place::cuda(weights.place.gpu);
     context_.require_room_for(parameter);
@@ -153,7 +162,8 @@ void Registry::note_home(const Parameter& parameter, std::size_t index) {
 
 void Registry::move_weights(ParameterRange range, const TensorView& weights) {
   Parameter& parameter = context_.layout.parameters[range.first];
-  if (range.count != 1 || parameter.stored || parameter.lent_gradient != nullptr) {
+  if (range.count != 1 || parameter.stored || parameter.lent_gradient != nullptr ||
+      parameter.update_started) {
     fail(ErrorCode::invalid_state,
          "only one parameter's own weights can move, and not while it has a lent gradient");
   }
@@ -206,16 +216,13 @@ SwapId Registry::add(const std::optional<SwapId>& id, const TensorView& weights,
 
 Parameter Registry::describe_member(const FlatMember& member, std::string id,
                                     std::size_t group) const {
+  ParameterOptions options{group, member.gradient_type, member.scale};
+  if (member.whole_shape || member.first > 0) {
+    options.slice = {member.whole_shape.value_or(member.weights.shape), member.first};
+  }
   Parameter parameter =
-      describe(std::move(id), member.weights, {group, member.gradient_type, member.scale},
-               member.weights.data == nullptr);
+      describe(std::move(id), member.weights, options, member.weights.data == nullptr);
   parameter.kind = SwapKind::member;
-  parameter.shape = member.whole_shape.value_or(member.weights.shape);
-  parameter.first = member.first;
-  store::concerning(parameter.id, [&] {
-    store::checked_range(DType::u8, count_of(parameter.shape), DType::u8, parameter.first,
-                         parameter.count);
-  });
   return parameter;
 }
 

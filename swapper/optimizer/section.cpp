@@ -14,6 +14,7 @@ namespace {
 constexpr const char* section_name = "optimizer";
 
 enum TileFlag : unsigned { has_snapshot = 1, has_weights = 2, is_stale = 4, flag_limit = 8 };
+enum ParameterFlag : unsigned { is_compact = 1, is_slice = 2, parameter_flag_limit = 4 };
 enum ScalarsTag : unsigned { absent, same_as_before, follow, tag_limit };
 
 class SectionWriter {
@@ -52,8 +53,9 @@ class SectionWriter {
     out_.number(static_cast<unsigned>(parameter.dtype));
     out_.number(static_cast<unsigned>(parameter.gradient_dtype));
     out_.shape(parameter.shape);
-    if (parameter.kind == SwapKind::member) {
-      out_.text(parameter.partition);
+    out_.number((parameter.compact ? is_compact : 0U) | (parameter.is_slice ? is_slice : 0U));
+    if (parameter.kind == SwapKind::member) out_.text(parameter.partition);
+    if (parameter.kind == SwapKind::member || parameter.is_slice) {
       out_.number(parameter.first);
       out_.number(parameter.count);
     }
@@ -69,7 +71,6 @@ class SectionWriter {
   }
 
   void write(const LogEntry& entry) {
-    extents_.push_back(entry.gradient);
     out_.fixed(entry.gradient_scale);
     for (const auto& scalars : entry.scalars) {
       const ScalarsTag tag = !scalars                         ? absent
@@ -86,8 +87,7 @@ class SectionWriter {
     write_all(tile.segments);
     out_.number((tile.state.extent ? has_snapshot : 0U) | (tile.weights.extent ? has_weights : 0U) |
                 (tile.state.dirty || tile.weights.dirty ? is_stale : 0U));
-    if (tile.state.extent) extents_.push_back(tile.state.extent);
-    if (tile.weights.extent) extents_.push_back(tile.weights.extent);
+    std::ranges::move(tile.saved_extents(), std::back_inserter(extents_));
     out_.number(tile.log_room);
     write_all(tile.log);
   }
@@ -99,8 +99,8 @@ class SectionWriter {
 
 class SectionReader {
  public:
-  SectionReader(const store::Section& section, const std::filesystem::path& file)
-      : in_(section.bytes, file), extents_(section.extents) {}
+  SectionReader(const store::Section& section, const store::Manifest& manifest)
+      : in_(section.bytes, manifest.file), version_(manifest.version), extents_(section.extents) {}
 
   SavedState read() {
     if (in_.number_below(2) == 1) state_.loss_scale = {in_.fixed<double>(), in_.number()};
@@ -130,6 +130,25 @@ class SectionReader {
                 "a built-in rule has the wrong fields");
   }
 
+  /// Which elements of its shape a parameter holds, and how.
+  void read_placing(Parameter& parameter) {
+    const std::uint64_t whole = parameter.count = count_of(parameter.shape);
+    const std::uint64_t flags = version_ > 1 ? in_.number_below(parameter_flag_limit) : 0;
+    parameter.compact = (flags & is_compact) != 0;
+    in_.require(!parameter.compact || (rules::has_compact_state(parameter.dtype) &&
+                                       layout().groups[parameter.group].kernel != nullptr),
+                "a parameter cannot have compact state");
+    if (parameter.kind == SwapKind::member) parameter.partition = in_.id();
+    if (parameter.kind == SwapKind::member || (flags & is_slice) != 0) {
+      parameter.first = in_.number_below(whole + 1);
+      parameter.count = in_.number_below(whole - parameter.first + 1);
+    }
+    parameter.is_slice = (flags & is_slice) != 0 || parameter.count < whole;
+    if (layout().contains(parameter.partition)) {
+      parameter.offset = layout().count_of(layout().find(parameter.partition));
+    }
+  }
+
   void read_parameter() {
     Parameter parameter{.id = in_.id()};
     parameter.kind =
@@ -139,15 +158,7 @@ class SectionReader {
     parameter.gradient_dtype =
         static_cast<DType>(in_.number_below(static_cast<unsigned>(DType::f16) + 1));
     parameter.shape = in_.shape();
-    parameter.count = count_of(parameter.shape);
-    if (parameter.kind == SwapKind::member) {
-      parameter.partition = in_.id();
-      parameter.first = in_.number_below(parameter.count + 1);
-      parameter.count = in_.number_below(parameter.count - parameter.first + 1);
-      if (layout().contains(parameter.partition)) {
-        parameter.offset = layout().count_of(layout().find(parameter.partition));
-      }
-    }
+    read_placing(parameter);
     for (std::size_t left = in_.count(2); left > 0; --left) parameter.aliases.push_back(in_.id());
     parameter.steps = in_.number();
     parameter.scale = in_.fixed<float>();
@@ -167,10 +178,11 @@ class SectionReader {
       const Parameter& parameter = layout().parameters[index];
       if (tile == nullptr) tile = &layout().add_tile(parameter);
       const std::uint64_t count = in_.number_below(largest_tile - tile->count + 1);
-      in_.require(count > 0 && covered_[index] % cut_alignment == 0 &&
-                      tile->format == TileFormat{parameter.group, parameter.dtype,
-                                                 parameter.gradient_dtype, false},
-                  "a segment does not fit its tile");
+      in_.require(
+          count > 0 && covered_[index] % cut_alignment == 0 &&
+              tile->format == TileFormat{parameter.group, parameter.dtype, parameter.gradient_dtype,
+                                         false, parameter.compact},
+          "a segment does not fit its tile");
       layout().add_segment(*tile, index, covered_[index], count);
       covered_[index] += count;
       tile->segments.back().digest = in_.fixed<std::uint64_t>();
@@ -183,7 +195,7 @@ class SectionReader {
     const std::uint64_t flags = in_.number_below(flag_limit);
     if ((flags & has_snapshot) != 0) tile.state.extent = next_extent(tile.state_bytes());
     if ((flags & has_weights) != 0) tile.weights.extent = next_extent(tile.weight_bytes());
-    if ((flags & is_stale) != 0) ++state_.stale_tiles;
+    tile.state.dirty = (flags & is_stale) != 0;
     tile.log_room = in_.number_below(longest_log);
     tile.log.resize(in_.number_below(longest_log));
     in_.require(tile.log.empty() || (tile.has_master && tile.state.extent &&
@@ -212,6 +224,7 @@ class SectionReader {
   }
 
   store::Decoder in_;
+  std::uint32_t version_;
   std::span<const store::ExtentRef> extents_;
   SavedState state_;
   std::vector<std::uint64_t> covered_;  // Elements of each parameter that have a tile.
@@ -229,9 +242,20 @@ bool has_section(const store::Manifest& manifest) {
   return manifest.sections.contains(section_name);
 }
 
+std::string encode_registration(const Layout& layout) {
+  return SectionWriter().write(layout, std::nullopt).bytes;
+}
+
+Layout decode_registration(const std::string& bytes) {
+  store::Manifest message;
+  message.file = "a message from another rank";
+  message.sections[section_name].bytes = bytes;
+  return read_section(message).layout;
+}
+
 SavedState read_section(const store::Manifest& manifest) {
   if (!has_section(manifest)) return {};
-  return SectionReader(manifest.sections.at(section_name), manifest.file).read();
+  return SectionReader(manifest.sections.at(section_name), manifest).read();
 }
 
 }  // namespace swapline::optimizer

@@ -1,11 +1,5 @@
 #include "swapper/optimizer/state_access.hpp"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-
-#include "aio/fail.hpp"
-
 namespace swapline::optimizer {
 
 StateAccess::StateAccess(Context& context, Cache& cache, std::span<const StateItem> items)
@@ -25,24 +19,6 @@ StateAccess::StateAccess(Context& context, Cache& cache, std::span<const StateIt
   tiles_ = by_tile(touches);
 }
 
-/// Which of its tile's state arrays a touch concerns.
-std::size_t StateAccess::array_of(const Touch& touch) const {
-  const Tile& tile = *touch.segment.tile;
-  const std::string& field = items_[touch.tag].field;
-  if (tile.has_master && field == "master") return 0;
-  const std::vector<std::string>& fields = context_.layout.groups[tile.format.group].fields;
-  const auto index = static_cast<std::size_t>(std::ranges::find(fields, field) - fields.begin());
-  if (index < tile.field_count) return index + (tile.has_master ? 1 : 0);
-  const std::string& id = context_.layout.parameters[touch.segment->parameter].id;
-  fail_id(ErrorCode::invalid_argument, id, "it has no state field {}; its fields are [{}]",
-          in_quotes(field), fmt::join(context_.layout.info(id).fields, ", "));
-}
-
-float* StateAccess::in_tile(const Workspace& space, const Touch& touch) const {
-  return reinterpret_cast<float*>(space.state()) + array_of(touch) * touch.segment.tile->count +
-         touch.offset();
-}
-
 void StateAccess::read() {
   context_.sweep(
       tiles_.size(), [this](std::size_t index) -> const Tile& { return tile_at(index); },
@@ -50,11 +26,15 @@ void StateAccess::read() {
 }
 
 aio::Task StateAccess::read_tile(const std::vector<Touch>& touches) {
-  Workspace space(context_, cache_, *touches.front().segment.tile);
-  const Workspace::Needs needs{};
+  Tile& tile = *touches.front().segment.tile;
+  Workspace space(context_, cache_, tile);
+  const Workspace::Needs needs{.weights = tile.has_correction()};
   co_await space.open_state(needs);
-  for (const Touch& touch : touches)
-    std::copy_n(in_tile(space, touch), touch.count, in_item(touch));
+  if (needs.weights) co_await space.fetch_weights(every_parameter);
+  for (const Touch& touch : touches) {
+    const std::byte* weights = needs.weights ? space.weights_of(touch.segment.index) : nullptr;
+    space.arithmetic().read_array(array_of(touch), touch, weights, in_item(touch));
+  }
 }
 
 void StateAccess::write() {
@@ -73,7 +53,7 @@ aio::Task StateAccess::write_tile(const std::vector<Touch>& touches) {
   const Workspace::Needs needs{};
   co_await space.open_state(needs);
   for (const Touch& touch : touches)
-    std::copy_n(in_item(touch), touch.count, in_tile(space, touch));
+    space.arithmetic().write_array(array_of(touch), touch, in_item(touch));
   for (const Touch& touch : touches) {
     if (!tile.has_master || array_of(touch) != 0) continue;
     // The weights are left alone, and at the next step they win wherever they disagree.

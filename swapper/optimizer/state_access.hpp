@@ -15,10 +15,12 @@ class StateAccess {
   void write();
 
  private:
-  std::size_t array_of(const Touch& touch) const;
+  std::size_t array_of(const Touch& touch) const {
+    return context_.layout.array_of(touch, items_[touch.tag].field);
+  }
   aio::Task read_tile(const std::vector<Touch>& touches);
   aio::Task write_tile(const std::vector<Touch>& touches);
-  float* in_tile(const Workspace& space, const Touch& touch) const;
+
   float* in_item(const Touch& touch) const {
     return items_[touch.tag].values.data() + touch.position;
   }

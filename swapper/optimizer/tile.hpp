@@ -4,16 +4,16 @@
 #include <optional>
 #include <vector>
 
+#include "aio/alignment.hpp"
 #include "aio/pool.hpp"
 #include "swapline/rule.hpp"
 #include "swapline/tensor.hpp"
 #include "swapper/optimizer/exact_sum.hpp"
+#include "swapper/rules/compact.hpp"
 #include "swapper/store/extent.hpp"
 
 namespace swapline::optimizer {
 
-/// Segments start at multiples of this within a tile.
-inline constexpr std::uint32_t segment_alignment = 16;
 /// Parameters are cut at multiples of this, which is also the span of a norm's partial sums.
 inline constexpr std::uint32_t cut_alignment = 1024;
 inline constexpr std::uint32_t largest_tile = 1U << 22U;
@@ -52,6 +52,7 @@ struct TileFormat {
   DType weights;
   DType gradient;
   bool stored;  // The weights live in the store, not in the caller's memory.
+  bool compact = false;
 
   auto operator<=>(const TileFormat&) const = default;
 };
@@ -59,6 +60,13 @@ struct TileFormat {
 struct GradientNorm {
   ExactSum squares{};
   std::optional<std::size_t> non_finite_parameter{};
+
+  void add(const GradientNorm& other) {
+    squares.add(other.squares);
+    if (!other.non_finite_parameter) return;
+    non_finite_parameter =
+        std::min(*other.non_finite_parameter, non_finite_parameter.value_or(SIZE_MAX));
+  }
 };
 
 /// The unit of I/O and of work. Its arrays all have `count` elements, padding included.
@@ -84,8 +92,20 @@ struct Tile {
   GradientNorm spilled_norm{};
   std::uint64_t last_step = 0;
 
-  std::size_t state_arrays() const { return field_count + (has_master ? 1 : 0); }
-  std::size_t state_bytes() const { return state_arrays() * count * sizeof(float); }
+  std::uint64_t turn = UINT64_MAX;  // When the caller last asked for its weights, in its pass.
+
+  /// Segments start at multiples of this.
+  std::uint32_t alignment() const { return format.compact ? rules::compact_group : 16; }
+  /// In compact state, a correction to the weights stands in for the master.
+  bool has_correction() const { return format.compact && format.weights == DType::bf16; }
+  std::size_t first_field() const { return has_master || has_correction() ? 1 : 0; }
+  std::size_t state_arrays() const { return first_field() + field_count; }
+  std::size_t state_bytes(std::uint64_t elements) const {
+    if (!format.compact) return state_arrays() * elements * sizeof(float);
+    return state_arrays() * elements +
+           field_count * divide_up(elements, rules::compact_group) * sizeof(rules::GroupRange);
+  }
+  std::size_t state_bytes() const { return state_bytes(count); }
   std::size_t weight_bytes(std::uint64_t elements) const {
     return bytes_of(format.weights, elements);
   }
@@ -94,6 +114,15 @@ struct Tile {
   }
   std::size_t weight_bytes() const { return weight_bytes(count); }
   std::size_t gradient_bytes() const { return gradient_bytes(count); }
+
+  /// In the order in which a manifest lists them.
+  std::vector<store::ExtentRef> saved_extents() const {
+    std::vector<store::ExtentRef> extents;
+    if (state.extent) extents.push_back(state.extent);
+    if (weights.extent) extents.push_back(weights.extent);
+    for (const LogEntry& entry : log) extents.push_back(entry.gradient);
+    return extents;
+  }
 };
 
 }  // namespace swapline::optimizer

@@ -1,13 +1,11 @@
 #include "swapper/optimizer/trainer.hpp"
 
 #include <algorithm>
-#include <chrono>
+
 #include <cmath>
 
 #include "aio/fail.hpp"
-#include "swapper/optimizer/layout_match.hpp"
-#include "swapper/optimizer/update.hpp"
-#include "swapper/optimizer/weights.hpp"
+#include "swapper/optimizer/workspace.hpp"
 
 namespace swapline::optimizer {
 namespace {
@@ -39,6 +37,29 @@ SwapperOptions checked(const SwapperOptions& options, const Rule& rule) {
   return options;
 }
 
+bool has_started(const Layout& layout, const Tile& tile) {
+  // A new scale may change f8_e4m3 weights a second time, at the end of the step.
+  return tile.format.weights != DType::f8_e4m3 &&
+         std::ranges::all_of(tile.segments, [&](const Segment& segment) {
+           return layout.parameters[segment.parameter].update_started;
+         });
+}
+
+aio::Task load_state(Context& context, Cache& cache, Tile& tile) {
+  Workspace space(context, cache, tile);
+  const Workspace::Needs needs{};
+  co_await space.open_state(needs);
+  tile.state.loaded = true;
+}
+
+aio::Task load_states(Context& context, Cache& cache, std::vector<Tile*> tiles) {
+  const auto job = [&](std::size_t index) {
+    return naming_tile(context.layout, *tiles[index], load_state(context, cache, *tiles[index]));
+  };
+  co_await context.engine.workers.enter();
+  co_await context.engine.workers.for_each(tiles.size(), lanes_of(context.engine), job);
+}
+
 }  // namespace
 
 Trainer::Trainer(const SwapperOptions& options, Rule rule)
@@ -47,16 +68,31 @@ Trainer::Trainer(const SwapperOptions& options, Rule rule)
       registry(context),
       gradients(context, cache),
       loss_scaling_(options.loss_scaling) {
-  if (options.ranks && options.durable) agreement_.emplace(*options.ranks, *context.tensors);
-  awaits_resume_ = has_section(context.tensors->base);
+  if (const std::optional<Ranks> ranks = agreeing_ranks(options)) {
+    agreement_.emplace(*ranks, store::checked_paths(options.paths), *context.tensors);
+  }
+  awaits_resume_ = has_section(context.tensors->base) || (agreement_ && agreement_->to_share_out());
   if (loss_scaling_) loss_scale_ = LossScale{loss_scaling_->initial};
   registry.add_group(std::move(rule));
 }
 
-Trainer::~Trainer() { context.engine.operations.drain(); }
+Trainer::~Trainer() {
+  context.schedule.drain();
+  context.engine.operations.drain();
+}
+
+void Trainer::settle() {
+  if (std::exchange(background_, Background::idle) != Background::idle) context.schedule.drain();
+}
+
+void Trainer::require_no_open_step() const {
+  if (open_update_)
+    fail(ErrorCode::invalid_state, "parameters have begun to update, so step must come first");
+}
 
 void Trainer::require_sound() {
   if (failure_) std::rethrow_exception(failure_);
+  context.schedule.rethrow_failure();
   context.tensors->check();
 }
 
@@ -67,8 +103,42 @@ void Trainer::require_ready() {
                    "holds a checkpoint: register the parameters, and then call resume()");
 }
 
+std::shared_ptr<Update> Trainer::new_update(float gradient_scale, bool measures) {
+  const bool checkpoint_is_near = checkpoint_interval_ <= longest_write_through_interval &&
+                                  steps_this_run_ - last_checkpoint_ < checkpoint_interval_;
+  return std::make_shared<Update>(
+      context, cache, registry.rules(),
+      Update::Settings{steps_this_run_, gradient_scale, checkpoint_is_near, measures});
+}
+
+void Trainer::start_update(ParameterRange range) {
+  const aio::IeeeScope ieee;
+  if (loss_scaling_)
+    fail(ErrorCode::invalid_state, "with loss scaling, no update can start before the step");
+  if (!open_update_) registry.validate_rules();
+  gradients.require_complete();
+  context.quiesce();
+  const std::shared_ptr<Update> update = open_update_ ? open_update_ : new_update(1, true);
+  std::vector<Tile*> tiles = context.layout.tiles_of(range);
+  std::erase_if(tiles, [this](const Tile* tile) {
+    return has_started(context.layout, *tile) || !gradients.has_any(*tile);
+  });
+  std::vector<Parameter*> marked;
+  for (Parameter& parameter : context.layout[range]) {
+    if (!std::exchange(parameter.update_started, true)) marked.push_back(&parameter);
+  }
+  std::erase_if(tiles, [this](const Tile* tile) { return !has_started(context.layout, *tile); });
+  try {
+    cache.recall_spares(tiles);
+    update->add(tiles, true);
+  } catch (...) {
+    for (Parameter* parameter : marked) parameter->update_started = false;
+    throw;
+  }
+  open_update_ = update;
+}
+
 StepResult Trainer::step(const StepOptions& options) {
-  require_ready();
   const aio::IeeeScope ieee;
   if (options.max_grad_norm && !(*options.max_grad_norm > 0)) {
     fail(ErrorCode::invalid_argument,
@@ -81,8 +151,9 @@ StepResult Trainer::step(const StepOptions& options) {
   const std::vector<Tile*> tiles = gradients.active_tiles();
   context.quiesce();
 
+  if (open_update_) return end_open_step(tiles, options);
   if (!options.check_gradients && !options.max_grad_norm && !loss_scaling_ && scale == 1) {
-    apply(tiles, 1);
+    apply(tiles, 1, options);
     return {true, NAN};
   }
 
@@ -95,7 +166,7 @@ StepResult Trainer::step(const StepOptions& options) {
   if (result.applied) {
     const double clip =
         std::min(1.0, options.max_grad_norm.value_or(INFINITY) / (result.grad_norm + 1e-6));
-    apply(tiles, static_cast<float>(clip / scale));
+    apply(tiles, static_cast<float>(clip / scale), options);
   } else {
     gradients.clear();
     adjust_loss_scale(true);
@@ -103,28 +174,70 @@ StepResult Trainer::step(const StepOptions& options) {
   return result;
 }
 
-void Trainer::apply(const std::vector<Tile*>& tiles, float gradient_scale) {
-  const bool checkpoint_is_near = checkpoint_interval_ <= longest_write_through_interval &&
-                                  steps_this_run_ - last_checkpoint_ < checkpoint_interval_;
-  Update update(context, cache, registry.rules(), tiles,
-                {steps_this_run_, gradient_scale, checkpoint_is_near});
+StepResult Trainer::end_open_step(std::vector<Tile*> tiles, const StepOptions& options) {
+  if (options.max_grad_norm || options.loss_scale != 1) {
+    fail(ErrorCode::invalid_argument,
+         "parameters have begun to update, so this step can neither clip nor unscale");
+  }
+  open_update_->require_same_scalars(registry.rules());
+  std::erase_if(tiles, [this](const Tile* tile) { return has_started(context.layout, *tile); });
+  open_update_->add(tiles, true);
+  const std::shared_ptr<Update> update = std::move(open_update_);
+  conclude(update, options);
+  if (options.overlap) return {true, NAN};
+  const double squares = update->norm().squares.value();
+  return {true, std::sqrt(options.sum_over_ranks ? options.sum_over_ranks(squares) : squares)};
+}
 
-  irreversibly([&] {
-    const auto start = std::chrono::steady_clock::now();
-    const auto active_before = context.engine.workers.active_time();
-    update.run();
-    const auto active = context.engine.workers.active_time() - active_before;
-    const std::chrono::duration<double> idle = std::chrono::steady_clock::now() - start - active;
-    ++steps_done;
-    ++steps_this_run_;
-    gradients.clear();
-    adjust_loss_scale(false);
-    own_stats_.cache_hits += update.hits();
-    own_stats_.cache_misses += update.misses();
-    if (!update.uses_disk()) return;
-    own_stats_.stall_seconds += std::max(idle.count(), 0.0);
-    context.volume.history.publish(manifest());
+void Trainer::apply(std::vector<Tile*> tiles, float gradient_scale, const StepOptions& options) {
+  if (options.overlap) std::ranges::stable_sort(tiles, {}, &Tile::turn);
+  const std::shared_ptr<Update> update = new_update(gradient_scale, false);
+  update->add(tiles, options.overlap);
+  conclude(update, options);
+}
+
+void Trainer::conclude(const std::shared_ptr<Update>& update, const StepOptions& options) {
+  const bool overlaps = options.overlap && !update->may_rescale() && !options.greatest_over_ranks;
+  if (!overlaps) irreversibly([&] { update->finish(options.greatest_over_ranks); });
+  ++steps_done;
+  ++steps_this_run_;
+  adjust_loss_scale(false);
+  hits_ += update->hits();
+  misses_ += update->misses();
+  for (Tile& tile : context.layout.tiles) tile.turn = never;
+  if (!overlaps) return irreversibly([&] { publish_step(*update); });
+  background_ = Background::update;
+  context.schedule.in_background([this, update] {
+    update->finish({});
+    publish_step(*update);
   });
+}
+
+void Trainer::publish_step(const Update& update) {
+  gradients.clear();
+  if (!update.uses_disk()) return;
+  stall_seconds_ += update.stall_seconds();
+  const std::lock_guard lock(context.tensors->history_mutex);
+  store::Manifest manifest;
+  manifest.tensors = context.tensors->catalog.written();
+  describe_run(manifest);
+  context.volume.history.publish(std::move(manifest));
+}
+
+void Trainer::wait_for(ParameterRange range) {
+  const std::vector<Tile*> tiles = context.layout.tiles_of(range);
+  for (Tile* tile : tiles) tile->turn = std::min(tile->turn, next_turn_++);
+  context.schedule.wait_for(tiles);
+}
+
+void Trainer::prefetch_state(ParameterRange range) {
+  if (open_update_) return;
+  std::vector<Tile*> tiles = context.layout.tiles_of(range);
+  std::erase_if(tiles, [](const Tile* tile) { return static_cast<bool>(tile->state.memory); });
+  cache.admit_state(tiles, steps_this_run_, true);
+  std::erase_if(tiles, [](const Tile* tile) { return !tile->state.memory || !tile->state.extent; });
+  if (!tiles.empty())
+    context.engine.operations.launch(load_states(context, cache, std::move(tiles))).detach();
 }
 
 void Trainer::adjust_loss_scale(bool overflowed) {
@@ -135,91 +248,16 @@ void Trainer::adjust_loss_scale(bool overflowed) {
   scale = {std::clamp(scale.value * factor, least_loss_scale, greatest_loss_scale)};
 }
 
-store::Manifest Trainer::manifest() {
-  store::Manifest manifest = context.tensors->settled_manifest();
+void Trainer::describe_run(store::Manifest& manifest) const {
   manifest.info.step = steps_done;
   add_section(manifest, context.layout, loss_scale_);
-  return manifest;
-}
-
-std::vector<Tile*> Trainer::all_tiles() {
-  std::vector<Tile*> tiles;
-  for (Tile& tile : context.layout.tiles) tiles.push_back(&tile);
-  return tiles;
-}
-
-Transfer Trainer::checkpoint(const CheckpointOptions& options) {
-  require_ready();
-  context.volume.history.validate(options);
-  if (agreement_) agreement_->confirm_previous();
-  context.quiesce();
-  const std::vector<Tile*> tiles = all_tiles();
-  cache.flush(tiles, {PageKind::state, PageKind::weights});
-  context.sweep(tiles, [this](Tile& tile) { return save_weights(context, cache, tile); });
-  if (last_checkpoint_ != never && last_checkpoint_ != steps_this_run_) {
-    checkpoint_interval_ = steps_this_run_ - last_checkpoint_;
-  }
-  last_checkpoint_ = steps_this_run_;
-  if (agreement_) return agreement_->checkpoint(manifest(), options);
-  return context.volume.history.checkpoint(manifest(), options);
-}
-
-SavedState Trainer::checked_section(const store::Manifest& manifest) const {
-  SavedState saved = read_section(manifest);
-  require_same_layout(saved.layout, context.layout);
-  for (const Tile& tile : saved.layout.tiles) {
-    try {
-      context.require_room_for(tile);
-    } catch (const Error& error) {
-      throw saved.layout.about(tile, error);
-    }
-  }
-  return saved;
-}
-
-Resumed Trainer::restore(const store::Manifest& manifest, SavedState saved) {
-  irreversibly([&] {
-    gradients.clear();
-    cache.forget();
-    take_over(std::move(saved.layout), context.layout);
-    context.sweep(all_tiles(),
-                  [this](Tile& tile) { return restore_weights(context, cache, tile); });
-  });
-  steps_done = manifest.info.step;
-  if (loss_scale_ && saved.loss_scale) loss_scale_ = saved.loss_scale;
-  awaits_resume_ = false;
-  return {manifest.info, manifest.extra};
-}
-
-std::optional<Resumed> Trainer::resume() {
-  require_sound();
-  if (!awaits_resume_) return std::nullopt;
-  context.quiesce();
-  store::Manifest& newest = context.tensors->base;
-  Resumed resumed = restore(newest, checked_section(newest));
-  newest = {};
-  return resumed;
-}
-
-Resumed Trainer::roll_back(const CheckpointId& checkpoint) {
-  require_sound();
-  context.quiesce();
-  store::History& history = context.volume.history;
-  store::Manifest target = history.load(checkpoint);
-  // Later checkpoints go only once this one has proved to be readable.
-  Resumed resumed = restore(target, checked_section(target));
-  irreversibly([&] {
-    history.remove_after(target.info.number);
-    context.tensors->reset({.tensors = std::move(target.tensors)});
-  });
-  return resumed;
 }
 
 Stats Trainer::stats() const {
   Stats stats = context.tensors->stats();
-  stats.stall_seconds = own_stats_.stall_seconds;
-  stats.cache_hits += own_stats_.cache_hits;
-  stats.cache_misses += own_stats_.cache_misses;
+  stats.stall_seconds = stall_seconds_;
+  stats.cache_hits += hits_;
+  stats.cache_misses += misses_;
   return stats;
 }
 

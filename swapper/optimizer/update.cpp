@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
+
 #include <set>
 
 #include "aio/fail.hpp"
@@ -13,6 +13,11 @@ namespace {
 
 bool has_gradient(const Parameter& parameter) { return parameter.has_gradient; }
 
+/// A clock that stands still while any worker has something to do.
+std::chrono::nanoseconds idle_time(const aio::Workers& workers) {
+  return std::chrono::steady_clock::now().time_since_epoch() - workers.active_time();
+}
+
 }  // namespace
 
 /// Stored weights that only steps have written are the rounded master, so they need not be read.
@@ -21,27 +26,60 @@ bool Update::Plan::reads_weights() const {
          tile->state.is_blank();
 }
 
-Update::Update(Context& context, Cache& cache, const std::deque<Rule>& rules,
-               const std::vector<Tile*>& tiles, Settings settings)
-    : context_(context), cache_(cache), rules_(rules), settings_(settings) {
-  compute_scalars();
+Update::Update(Context& context, Cache& cache, std::deque<Rule> rules, Settings settings)
+    : context_(context),
+      cache_(cache),
+      rules_(std::move(rules)),
+      settings_(settings),
+      scalars_(context.layout.parameters.size(), &no_scalars_),
+      idle_at_start_(idle_time(context.engine.workers)) {
   context_.volume.space.check_files();
-  cache_.admit_state(tiles, settings_.step);
-  plans_.reserve(tiles.size());
-  for (Tile* tile : tiles) plans_.push_back(plan_for(*tile));
-  reserve_space();
 }
 
-void Update::compute_scalars() {
-  scalars_.reserve(context_.layout.parameters.size());
+void Update::add(const std::vector<Tile*>& tiles, bool in_order) {
+  compute_scalars(tiles);
+  cache_.admit_state(tiles, settings_.step, in_order);
+  std::list<Plan> plans;
+  for (Tile* tile : tiles) plans.push_back(plan_for(*tile));
+  reserve_space(plans);
+  std::list<Schedule::Job> jobs;
+  for (Plan& plan : plans) {
+    jobs.push_back({plan.tile, plan.tile->has_master && !plan.has_idle_segment,
+                    [this, &plan] { return update(plan); }});
+  }
+  plans_.splice(plans_.end(), plans);
+  context_.layout.seal();
+  context_.schedule.add(std::move(jobs));
+}
+
+void Update::compute_scalars(const std::vector<Tile*>& tiles) {
   auto last = distinct_scalars_.end();
-  for (const Parameter& parameter : context_.layout.parameters) {
-    const std::pair key(parameter.group, parameter.steps);
-    if (parameter.has_gradient && (last == distinct_scalars_.end() || last->first != key)) {
-      last = distinct_scalars_.try_emplace(key).first;
-      if (!last->second) last->second = checked_scalars(parameter);
+  for (const Tile* tile : tiles) {
+    for (const Segment& segment : tile->segments) {
+      const Parameter& parameter = context_.layout.parameters[segment.parameter];
+      // Tiles that are under way may be reading those that are set.
+      if (!parameter.has_gradient || scalars_[segment.parameter] != &no_scalars_) continue;
+      const std::pair key(parameter.group, parameter.steps);
+      if (last == distinct_scalars_.end() || last->first != key) {
+        last = distinct_scalars_.find(key);
+        if (last == distinct_scalars_.end())
+          last = distinct_scalars_.emplace(key, checked_scalars(parameter)).first;
+      }
+      scalars_[segment.parameter] = &last->second;
     }
-    scalars_.push_back(parameter.has_gradient ? &last->second : &no_scalars_);
+  }
+}
+
+void Update::require_same_scalars(const std::deque<Rule>& rules) const {
+  for (std::size_t group = 0; group < rules.size(); ++group) {
+    const auto used = distinct_scalars_.lower_bound({group, 0});
+    const std::uint64_t step =
+        used != distinct_scalars_.end() && used->first.first == group ? used->first.second + 1 : 1;
+    if (rules[group].scalars(step) == rules_[group].scalars(step)) continue;
+    fail(ErrorCode::invalid_state,
+         "group {}: a hyperparameter has changed since parameters began to update; set it before "
+         "the backward pass",
+         group);
   }
 }
 
@@ -74,14 +112,15 @@ Update::Plan Update::plan_for(Tile& tile) {
   }
   plan.needs_gradient_array |= plan.output == Output::log;
   uses_disk_ |= plan.output != Output::none || (tile.format.stored && !tile.weights.memory);
+  may_rescale_ |= tile.format.weights == DType::f8_e4m3;
   if (tile.state.loaded) ++hits_;
   if (!tile.state.loaded && tile.state.extent) ++misses_;
   return plan;
 }
 
-void Update::reserve_space() {
+void Update::reserve_space(std::list<Plan>& plans) {
   std::vector<std::pair<store::Reservation*, std::size_t>> wanted;
-  for (Plan& plan : plans_) {
+  for (Plan& plan : plans) {
     const Tile& tile = *plan.tile;
     if (plan.output == Output::snapshot) wanted.emplace_back(&plan.snapshot, tile.state_bytes());
     if (plan.output == Output::log && !plan.gradient_is_on_disk()) {
@@ -93,9 +132,9 @@ void Update::reserve_space() {
   // Largest first: each size is spread over the drives by itself. In tile order a slow drive would
   // get the logs, which are read less often than snapshots, and so less than its share of the
   // reads.
-  std::ranges::sort(wanted, {}, [](const auto& one) { return std::pair(~one.second, one.first); });
+  std::ranges::stable_sort(wanted, std::greater(), [](const auto& one) { return one.second; });
   // Last, so that the writes that will happen get the blocks that have been written before.
-  for (Plan& plan : plans_) {
+  for (Plan& plan : plans) {
     if (plan.output == Output::log && plan.reads_weights() && !plan.tile->state.memory) {
       wanted.emplace_back(&plan.snapshot, plan.tile->state_bytes());
     }
@@ -108,19 +147,21 @@ void Update::reserve_space() {
       *reservation = context_.volume.space.reserve(size, size, backlog);
     }
   } catch (const Error&) {
-    plans_.clear();
+    plans.clear();
     context_.volume.space.trim();
     throw;
   }
 }
 
-void Update::run() {
-  context_.sweep(
-      plans_.size(), [this](std::size_t index) -> const Tile& { return *plans_[index].tile; },
-      [this](std::size_t index) { return update(plans_[index]); });
+void Update::finish(const std::function<void(std::span<float>)>& greatest_over_ranks) {
+  context_.schedule.wait_for_all_tiles();
+  const std::chrono::duration<double> idle = idle_time(context_.engine.workers) - idle_at_start_;
+  stall_seconds_ = std::max(idle.count(), 0.0);
   for (Parameter& parameter : context_.layout.parameters)
     parameter.steps += parameter.has_gradient ? 1 : 0;
-  rescale();
+  for (const Plan& plan : plans_) norm_.add(plan.norm);
+  if (may_rescale_ || greatest_over_ranks) rescale(greatest_over_ranks);
+  plans_.clear();
 }
 
 aio::Task Update::update(Plan& plan) {
@@ -141,6 +182,7 @@ aio::Task Update::update(Plan& plan) {
   if (plan.needs_gradient_array) inputs.start(prepare_gradient(plan, space));
   co_await inputs;
 
+  if (settings_.measures) measure_gradient(plan, space);
   const bool adopted = compute(plan, space);
   if (!tile.format.stored) tile.weights.extent.reset();
   tile.weights_edited &= plan.has_idle_segment;
@@ -159,6 +201,17 @@ aio::Task Update::prepare_gradient(const Plan& plan, Workspace& space) {
     co_await cache_.load(tile, PageKind::gradient, space.gradient_array());
   }
   if (plan.has_lent_gradient) co_await space.gather_gradients(plan.output == Output::log);
+}
+
+void Update::measure_gradient(Plan& plan, const Workspace& space) const {
+  for (std::size_t index = 0; index < plan.tile->segments.size(); ++index) {
+    if (!space.parameter(index).has_gradient) continue;
+    measure(*plan.tile, plan.tile->segments[index], space.gradient_of(index), plan.norm);
+    if (plan.norm.squares.is_finite()) continue;
+    fail_id(ErrorCode::invalid_argument, space.parameter(index).id,
+            "its gradient is not finite, and other parameters may have been updated already; "
+            "resume from the last checkpoint");
+  }
 }
 
 /// Says whether weights had been changed from outside.
@@ -180,9 +233,12 @@ bool Update::compute(Plan& plan, Workspace& space) const {
       continue;
     }
     std::byte* const weights = space.weights_of(index);
+    const Parameter& parameter = space.parameter(index);
+    const std::uint64_t seed =
+        (parameter.steps << 4U) + ((parameter.first + parameter.count) << 40U);
     const SegmentOutcome outcome = arithmetic.replay_and_update(
         index, {rule, scalars, space.gradient_of(index), settings_.gradient_scale, weights,
-                space.parameter(index).scale, compare});
+                parameter.scale, compare, seed});
     adopted |= outcome.adopted;
     if (!plan.largest.empty()) plan.largest[index] = outcome.largest;
     if (keeps_digests) segment.digest = space.digest_of(index, weights);
@@ -221,20 +277,27 @@ aio::Task Update::save_state(Plan& plan, Workspace& space, bool adopted) {
 }
 
 /// Gives f8_e4m3 weights that have left their range a new scale, and rounds them again with it.
-void Update::rescale() {
-  std::map<std::size_t, float> largest;
+void Update::rescale(const std::function<void(std::span<float>)>& greatest_over_ranks) {
+  std::vector<std::size_t> scaled;
+  for (std::size_t index = 0; index < context_.layout.parameters.size(); ++index) {
+    if (context_.layout.parameters[index].dtype == DType::f8_e4m3) scaled.push_back(index);
+  }
+  std::vector<float> largest(scaled.size());
   for (const Plan& plan : plans_) {
     for (std::size_t index = 0; index < plan.largest.size(); ++index) {
-      float& so_far = largest[plan.tile->segments[index].parameter];
+      float& so_far =
+          largest[std::ranges::lower_bound(scaled, plan.tile->segments[index].parameter) -
+                  scaled.begin()];
       so_far = std::max(so_far, plan.largest[index]);
     }
   }
   plans_.clear();
+  if (greatest_over_ranks) greatest_over_ranks(largest);
   std::set<const Parameter*> changed;
   std::set<Tile*> tiles;
-  for (const auto& [index, magnitude] : largest) {
-    Parameter& parameter = context_.layout.parameters[index];
-    const float scale = fitting_scale(parameter.scale, magnitude);
+  for (std::size_t index = 0; index < scaled.size(); ++index) {
+    Parameter& parameter = context_.layout.parameters[scaled[index]];
+    const float scale = fitting_scale(parameter.scale, largest[index]);
     if (std::exchange(parameter.scale, scale) == scale) continue;
     changed.insert(&parameter);
     for (const SegmentRef& segment : parameter.segments) tiles.insert(segment.tile);

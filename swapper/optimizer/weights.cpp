@@ -27,6 +27,17 @@ std::span<std::byte> in_array(const Tile& tile, const Workspace& space, std::siz
           tile.weight_bytes(segment.count)};
 }
 
+/// Takes the weights in the workspace's array to wherever they live.
+aio::Task deliver(Tile& tile, Workspace& space) {
+  for (std::size_t index = 0; index < tile.segments.size(); ++index) {
+    const std::span<std::byte> slot = in_array(tile, space, index);
+    if (slot.data() != space.weights_of(index))
+      std::memcpy(space.weights_of(index), slot.data(), slot.size());
+  }
+  tile.saved_digest = combined(live_digests(tile, space));
+  co_await space.return_weights(every_parameter);
+}
+
 /// Where a slice of stored weights is to be read from; zeros if neither is set.
 struct StoredSource {
   const std::byte* cached;
@@ -74,7 +85,8 @@ aio::Task round_masters(Context& context, Cache& cache, Tile& tile, SegmentFilte
 aio::Task save_weights(Context& context, Cache& cache, Tile& tile) {
   if (tile.format.stored) co_return;
   // Most tiles need only be looked at, which on the host takes no staging.
-  if (tile.weights.extent || (tile.has_master && tile.state.extent)) {
+  const bool may_be_implied = tile.has_master && !tile.state.is_blank();
+  if (tile.weights.extent || may_be_implied) {
     Workspace space(context, cache, tile);
     const Workspace::Needs needs{.weights = true};
     co_await space.acquire(needs);
@@ -82,8 +94,7 @@ aio::Task save_weights(Context& context, Cache& cache, Tile& tile) {
     const std::vector<std::uint64_t> digests = live_digests(tile, space);
     if (tile.weights.extent && combined(digests) == tile.saved_digest) co_return;
     tile.weights.extent.reset();
-    if (tile.has_master && tile.state.extent &&
-        std::ranges::equal(digests, tile.segments, {}, {}, &Segment::digest)) {
+    if (may_be_implied && std::ranges::equal(digests, tile.segments, {}, {}, &Segment::digest)) {
       co_return;
     }
   }
@@ -119,13 +130,15 @@ aio::Task restore_weights(Context& context, Cache& cache, Tile& tile) {
   const Workspace::Needs needs{.weight_array = true};
   co_await space.acquire(needs);
   co_await cache.load(tile, PageKind::weights, space.weight_array());
-  for (std::size_t index = 0; index < tile.segments.size(); ++index) {
-    const std::span<std::byte> slot = in_array(tile, space, index);
-    if (slot.data() != space.weights_of(index))
-      std::memcpy(space.weights_of(index), slot.data(), slot.size());
-  }
-  tile.saved_digest = combined(live_digests(tile, space));
-  co_await space.return_weights(every_parameter);
+  co_await deliver(tile, space);
+}
+
+aio::Task replace_weights(Context& context, Cache& cache, Tile& tile, const std::byte* array) {
+  Workspace space(context, cache, tile);
+  const Workspace::Needs needs{.weight_array = true};
+  co_await space.acquire(needs);
+  std::memcpy(space.weight_array(), array, tile.weight_bytes());
+  co_await deliver(tile, space);
 }
 
 std::vector<Touch> locate_stored(Context& context, ParameterRange range,
@@ -170,8 +183,10 @@ Transfer read_stored(Context& context, const std::string& id, const std::vector<
     for (std::size_t at = 0; at < size; at += aio::largest_slice) {
       movement.add(out.place,
                    {to + at, std::min(aio::largest_slice, size - at), read->sources.size()});
+      // A checkpoint may be replacing the extent of a page that is in memory.
       read->sources.push_back({tile.weights.loaded ? tile.weights.memory.data() : nullptr,
-                               tile.weights.extent, tile.weight_bytes(touch.offset()) + at});
+                               tile.weights.loaded ? nullptr : tile.weights.extent,
+                               tile.weight_bytes(touch.offset()) + at});
     }
   }
   movement.step = [&io = context.tensors->io, read](std::vector<aio::Slice> slices) {

@@ -14,6 +14,9 @@ aio::Task save_weights(Context& context, Cache& cache, Tile& tile);
 /// Undoes `save_weights`, for a tile that has just been read from a checkpoint.
 aio::Task restore_weights(Context& context, Cache& cache, Tile& tile);
 
+/// Gives a tile that has no state yet the weights in `array`, which has the tile's padding.
+aio::Task replace_weights(Context& context, Cache& cache, Tile& tile, const std::byte* array);
+
 // For weights that live in the store. `locate_stored` checks the request.
 std::vector<Touch> locate_stored(Context& context, ParameterRange range,
                                  const ConstTensorView& view, std::uint64_t first);

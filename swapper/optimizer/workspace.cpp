@@ -69,10 +69,7 @@ aio::Task Workspace::open_state(Needs needs) {
 }
 
 TileArithmetic Workspace::arithmetic() const {
-  return {tile_,
-          *context_.layout.groups[tile_.format.group].kernel,
-          reinterpret_cast<float*>(state_),
-          {logs_.data(), logs_.size()}};
+  return {tile_, context_.layout.groups[tile_.format.group], state_, {logs_.data(), logs_.size()}};
 }
 
 aio::Task Workspace::copy_gpu_segments(SegmentFilter wanted, CopyOf copy_of) {

@@ -102,6 +102,15 @@ void remove_file(aio::Engine& engine, const fs::path& path) {
   if (error != 0 && error != ENOENT) throw system_error(error, "remove", path);
 }
 
+void remove_store(aio::Engine& engine, const fs::path& directory) {
+  for (const ManifestFile& file : list_manifests(directory))
+    remove_file(engine, directory / file.name());
+  for (const std::string_view name : {draft_name, live_draft_name, data_name, lock_name})
+    remove_file(engine, directory / name);
+  std::error_code stays;
+  fs::remove(directory, stays);
+}
+
 std::string read_start(aio::Engine& engine, const aio::File& file, std::uint64_t size) {
   std::string bytes(size, '\0');
   aio::run_blocking(engine.disk.transfer(

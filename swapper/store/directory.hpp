@@ -47,6 +47,9 @@ void rename_file(aio::Engine& engine, const std::filesystem::path& from,
                  const std::filesystem::path& to);
 void remove_file(aio::Engine& engine, const std::filesystem::path& path);
 
+/// Removes a store's files from one directory, and then the directory if nothing else is in it.
+void remove_store(aio::Engine& engine, const std::filesystem::path& directory);
+
 /// The first `size` bytes of a file that was opened without O_DIRECT.
 std::string read_start(aio::Engine& engine, const aio::File& file, std::uint64_t size);
 

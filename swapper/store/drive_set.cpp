@@ -148,11 +148,10 @@ Manifest read_manifest_file(aio::Engine& engine, const aio::File& file, const Ad
 std::optional<Manifest> newest_readable_manifest(aio::Engine& engine, const fs::path& home,
                                                  bool only_checkpoints) {
   std::vector<ManifestFile> files = list_manifests(home);
-  const auto unowned = [](const Location& at) { return std::make_shared<Extent>(at, nullptr); };
   for (; !files.empty(); files.pop_back()) {
     if (only_checkpoints && files.back().kind != ManifestKind::checkpoint) continue;
     try {
-      return read_manifest_file(engine, {home / files.back().name(), O_RDONLY}, unowned);
+      return read_manifest_file(engine, {home / files.back().name(), O_RDONLY}, unowned_extent);
     } catch (const Error&) {
       continue;
     }

@@ -101,4 +101,9 @@ std::string_view unseal(std::string_view magic, std::string_view bytes,
   return body;
 }
 
+std::uint32_t version_of(std::string_view bytes) {
+  constexpr std::size_t magic_bytes = 8;
+  return Decoder(bytes.substr(magic_bytes), {}).fixed<std::uint32_t>();
+}
+
 }  // namespace swapline::store

@@ -14,7 +14,7 @@ namespace swapline::store {
 
 static_assert(std::endian::native == std::endian::little);
 
-inline constexpr std::uint32_t format_version = 1;
+inline constexpr std::uint32_t format_version = 2;
 
 class Encoder {
  public:
@@ -68,5 +68,7 @@ std::string seal(std::string_view magic, std::string_view body);
 /// Checks a frame, which zeros may follow, and returns its body.
 std::string_view unseal(std::string_view magic, std::string_view bytes,
                         const std::filesystem::path& file);
+/// The format version of a frame that `unseal` has accepted.
+std::uint32_t version_of(std::string_view bytes);
 
 }  // namespace swapline::store

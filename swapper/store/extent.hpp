@@ -34,4 +34,8 @@ class Extent : public Location {
 
 using ExtentRef = std::shared_ptr<const Extent>;
 
+inline ExtentRef unowned_extent(const Location& location) {
+  return std::make_shared<Extent>(location, nullptr);
+}
+
 }  // namespace swapline::store

@@ -216,12 +216,14 @@ void History::validate(const CheckpointOptions& options) const {
   }
 }
 
-Transfer History::checkpoint(Manifest manifest, const CheckpointOptions& options) {
+Transfer History::checkpoint(Manifest manifest, const CheckpointOptions& options,
+                             std::shared_ptr<aio::Operation> operation) {
   settle();
   manifest.info.name = options.name;
   manifest.extra = options.extra;
   Entry entry = stamp(manifest, ManifestKind::checkpoint);
-  return operations_.launch(make_durable(std::move(entry), encode_manifest(manifest)));
+  return operations_.launch(make_durable(std::move(entry), encode_manifest(manifest)),
+                            std::move(operation));
 }
 
 aio::Task History::make_durable(Entry entry, std::string bytes) {

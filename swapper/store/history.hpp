@@ -35,7 +35,9 @@ class History {
   /// Throws unless a checkpoint with these options can be taken.
   void validate(const CheckpointOptions& options) const;
   /// Waits for the checkpoint before, then makes this one durable in the background.
-  Transfer checkpoint(Manifest manifest, const CheckpointOptions& options);
+  Transfer checkpoint(
+      Manifest manifest, const CheckpointOptions& options,
+      std::shared_ptr<aio::Operation> operation = std::make_shared<aio::Operation>());
 
   /// For ranks, whose old checkpoints stay until all of them have a newer one.
   void retire_only_on_request() { retires_itself_ = false; }

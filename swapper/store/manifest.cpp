@@ -4,7 +4,6 @@
 
 #include "aio/alignment.hpp"
 #include "aio/fail.hpp"
-#include "swapper/store/encoding.hpp"
 
 namespace swapline::store {
 namespace {
@@ -100,7 +99,7 @@ std::string encode_manifest(const Manifest& manifest) {
 Manifest decode_manifest(std::string_view bytes, const std::filesystem::path& file,
                          const AdoptExtent& adopt) {
   Decoder in(unseal(magic, bytes, file), file);
-  Manifest manifest{.store_id = in.fixed<StoreId>(), .file = file};
+  Manifest manifest{.store_id = in.fixed<StoreId>(), .file = file, .version = version_of(bytes)};
   manifest.info.number = in.number();
   manifest.info.name = in.text();
   manifest.info.step = in.number();

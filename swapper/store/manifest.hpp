@@ -10,6 +10,7 @@
 
 #include "swapline/checkpoint.hpp"
 #include "swapline/tensor.hpp"
+#include "swapper/store/encoding.hpp"
 #include "swapper/store/extent.hpp"
 
 namespace swapline::store {
@@ -47,7 +48,8 @@ struct Manifest {
   std::string extra{};
   std::vector<std::shared_ptr<const TensorRecord>> tensors{};
   std::map<std::string, Section> sections{};
-  std::filesystem::path file{};  // Where it was read from.
+  std::filesystem::path file{};            // Where it was read from,
+  std::uint32_t version = format_version;  // and in which format.
 
   /// In the order in which they are encoded.
   std::vector<ExtentRef> all_extents() const;

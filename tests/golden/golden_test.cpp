@@ -18,10 +18,7 @@ std::string text_of(const fs::path& file) {
 
 std::size_t optimizer_extents(const fs::path& path) {
   const fs::path file = newest_manifest(path);
-  const auto unowned = [](const store::Location& location) {
-    return std::make_shared<store::Extent>(location, nullptr);
-  };
-  return store::decode_manifest(text_of(file), file, unowned)
+  return store::decode_manifest(text_of(file), file, store::unowned_extent)
       .sections.at("optimizer")
       .extents.size();
 }

@@ -33,7 +33,9 @@ std::string describe_tensors(Tensors& tensors) {
 class Job {
  public:
   Job(const SwapperOptions& options, const Rule& rule, Visit visit)
-      : swapper(options, rule), visit_(visit), seed_(options.ranks ? options.ranks->rank << 10 : 0) {}
+      : swapper(options, rule),
+        visit_(visit),
+        seed_(options.ranks ? options.ranks->rank << 10 : 0) {}
 
   /// Only a new store's weights have values, so that the others' must come from the disk.
   TensorView weights(const std::string& id, DType dtype, const Shape& shape,
@@ -147,6 +149,10 @@ void add_partition(Job& job, unsigned rank) {
   job.swapper.add_flat_partition(0, members, rank);
 }
 
+void add_slice(Job& job) {
+  job.swapper.add("rows", job.weights("rows", DType::bf16, {3, 7}), {.slice = SliceOf{{9, 7}, 21}});
+}
+
 void add_two_groups(Job& job) {
   add_partition(job, 0);
   const FlatMember unnamed{job.weights("group1/flat0/rank0/member0", DType::f16, {33})};
@@ -233,6 +239,15 @@ std::vector<Specimen> specimens() {
          return visit_job({.paths = {path / "a", path / "b"}}, AdamW{}, add_two_groups, visit);
        }},
       {"two-ranks", visit_ranks},
+      {"compact",
+       [](const fs::path& path, Visit visit) {
+         return visit_job({.paths = {path}, .state = StateKind::compact}, AdamW{}, add_every_type,
+                          visit);
+       }},
+      {"slice",
+       [](const fs::path& path, Visit visit) {
+         return visit_job({.paths = {path}}, AdamW{}, add_slice, visit);
+       }},
   };
 }
 

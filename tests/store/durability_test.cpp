@@ -132,7 +132,7 @@ TEST_F(Durability, ANewerFormatIsRefusedUntouched) {
   write_file(path / "live-00000010.manifest", manifest);
   const auto names = names_in(path);
   const Bytes bytes = read_file(data);
-  EXPECT_TRUE(fails_with(ErrorCode::newer_format, {"version 2"}, [&] { open(); }));
+  EXPECT_TRUE(fails_with(ErrorCode::newer_format, {"format version", "newer"}, [&] { open(); }));
   EXPECT_EQ(names_in(path), names);
   EXPECT_TRUE(same(read_file(data), bytes));
 }

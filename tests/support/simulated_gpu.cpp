@@ -106,6 +106,8 @@ class Machine : public aio::DeviceRuntime {
     copy_bytes(to, from, size);
   }
 
+  void finish(Place place) override { stream_at(place).synchronize(); }
+
   SimulatedStream& new_stream() {
     const std::lock_guard lock(streams_mutex_);
     return streams_.emplace_back(crashed);

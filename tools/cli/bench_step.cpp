@@ -106,11 +106,13 @@ class StepBenchmark {
     const RandomTensors gradients(place, gradient_dtype, options_.parameters, 0.01F, 2);
 
     const Stopwatch setup;
-    OptimizerSwapper swapper({.paths = directories(),
-                              .memory = options_.memory,
-                              .durable = options_.durable,
-                              .io = options_.io},
-                             rule_named(options_.rule));
+    OptimizerSwapper swapper(
+        {.paths = directories(),
+         .memory = options_.memory,
+         .durable = options_.durable,
+         .io = options_.io,
+         .state = options_.state == "compact" ? StateKind::compact : StateKind::exact},
+        rule_named(options_.rule));
     std::uint64_t first = 0;
     for (const std::uint64_t count : options_.tensor_counts) {
       items_.push_back(
@@ -172,6 +174,7 @@ class StepBenchmark {
     return {{"params", options_.parameters},
             {"memory_bytes", options_.memory},
             {"backend", swapper.report().backend},
+            {"state", options_.state},
             {"durable", options_.durable},
             {"step_seconds", seconds / steps},
             {"each_step_seconds", times},
@@ -194,8 +197,8 @@ void print_text(const BenchStepOptions& options, const Json& result) {
   const auto size = [&](const char* key) {
     return format_size(result.at(key).get<std::uint64_t>());
   };
-  fmt::print("{}, {} {} parameters, {} of memory, {}{}\n", options.rule,
-             format_count(options.parameters), options.dtype, size("memory_bytes"),
+  fmt::print("{} with {} state, {} {} parameters, {} of memory, {}{}\n", options.rule,
+             options.state, format_count(options.parameters), options.dtype, size("memory_bytes"),
              result.at("backend").get<std::string>(),
              options.durable ? ", a checkpoint after every step" : "");
   Table table("ll");

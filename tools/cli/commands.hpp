@@ -20,6 +20,7 @@ struct BenchStepOptions {
   std::uint64_t tensors = 0;                 // 0: as many as it takes to keep each to 16M elements.
   std::vector<std::uint64_t> tensor_counts;  // If given, these are the model.
   std::string rule = "adamw";
+  std::string state = "exact";
   std::string dtype = "bf16";
   std::string gradient_dtype;
   std::string device = "host";

@@ -12,10 +12,7 @@ namespace {
 
 /// The bytes of a tensor, or of a parameter's state without its log.
 std::uint64_t size_of(const SwapInfo& info) {
-  if (info.kind == SwapKind::tensor) return bytes_of(info.dtype, info.count);
-  std::uint64_t bytes = info.members.empty() ? info.fields.size() * info.count * sizeof(float) : 0;
-  for (const SwapInfo& member : info.members) bytes += size_of(member);
-  return bytes;
+  return info.kind == SwapKind::tensor ? bytes_of(info.dtype, info.count) : info.state_bytes;
 }
 
 Json json_of(const SwapInfo& info) {

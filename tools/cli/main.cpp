@@ -59,6 +59,9 @@ void add_bench_step(CLI::App& bench, BenchStepOptions& options) {
   command.add_option("--rule", options.rule)
       ->check(CLI::IsMember({"adamw", "adam", "sgd", "momentum", "adagrad", "lion"}))
       ->capture_default_str();
+  command.add_option("--state", options.state, "Compact state is lossy, and a quarter of the size")
+      ->check(CLI::IsMember({"exact", "compact"}))
+      ->capture_default_str();
   command.add_option("--dtype", options.dtype, "Of the weights")
       ->check(CLI::IsMember({"bf16", "f16", "f32", "f8_e4m3"}))
       ->capture_default_str();
