@@ -87,6 +87,7 @@ class Tensors {
   explicit Tensors(std::shared_ptr<store::TensorStore> tensors) : tensors_(std::move(tensors)) {}
   Tensors(Tensors&&) noexcept = default;
   friend class OptimizerSwapper;
+  friend class SafetensorsReader;
 
   /// Throws if closed, or if a failure has gone unseen.
   store::TensorStore& checked() const;

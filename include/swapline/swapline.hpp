@@ -6,4 +6,5 @@
 #include "swapline/io.hpp"
 #include "swapline/optimizer.hpp"
 #include "swapline/reader.hpp"
+#include "swapline/safetensors.hpp"
 #include "swapline/store.hpp"

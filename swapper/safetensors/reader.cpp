@@ -19,10 +19,6 @@ std::uint64_t pool_size(std::uint64_t budget, std::uint64_t data_bytes) {
   return std::min(budget, std::clamp(data_bytes, 8_MiB, 256_MiB));
 }
 
-struct Insides : Tensors {
-  static store::TensorStore& of(Tensors& tensors) { return (tensors.*&Insides::checked)(); }
-};
-
 }  // namespace
 
 class SafetensorsReader::Impl {
@@ -155,7 +151,7 @@ void SafetensorsReader::load(std::span<const LoadItem> batch, Tensors& store, co
   impl_->check();
   std::vector<safetensors::StoreItem> items;
   for (const LoadItem& item : batch) items.push_back({item.name, impl_->source_of(item)});
-  safetensors::stream_to_store(impl_->engine, impl_->gatherer, items, Insides::of(store), poll);
+  safetensors::stream_to_store(impl_->engine, impl_->gatherer, items, store.checked(), poll);
 }
 
 std::uint64_t SafetensorsReader::bytes_read() const { return impl_->gatherer.bytes_read(); }

@@ -175,8 +175,9 @@ class SafetensorsWriter::Impl {
 
   void begin_file(const std::string& name, std::span<TensorSpec> tensors, TextMap metadata) {
     // The widest types go first, so that every tensor is aligned for those who map the file.
-    std::ranges::stable_sort(tensors, std::greater(),
-                             [](const TensorSpec& tensor) { return bytes_of(tensor.dtype, 1); });
+    std::ranges::sort(tensors, std::greater(), [](const TensorSpec& tensor) {
+      return std::pair<unsigned, std::string_view>(bits_of(tensor.dtype), tensor.name);
+    });
     metadata.emplace("format", "pt");  // transformers asks for it.
     std::vector<Entry> entries;
     std::uint64_t size = 0;

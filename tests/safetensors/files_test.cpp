@@ -14,10 +14,6 @@ namespace {
 
 using ::testing::ElementsAre;
 
-const std::string index_name = "model.safetensors.index.json";
-const std::string first_shard = "model-00001-of-00002.safetensors";
-const std::string second_shard = "model-00002-of-00002.safetensors";
-
 /// A checkpoint of two shards: "a" and "b" in the first, and "c" in the second.
 class SafetensorsFiles : public ::testing::Test {
  protected:
@@ -36,6 +32,10 @@ class SafetensorsFiles : public ::testing::Test {
   static std::string line(const std::string& tensor, const std::string& file) {
     return ", \"" + tensor + "\": \"" + file + "\"";
   }
+
+  const std::string index_name = "model.safetensors.index.json";
+  const std::string first_shard = "model-00001-of-00002.safetensors";
+  const std::string second_shard = "model-00002-of-00002.safetensors";
 
   TempDir dir;
   fs::path folder = dir / "model";
