@@ -139,15 +139,18 @@ std::vector<Keys> Agreement::gather_keys() {
   return all;
 }
 
-Keys Agreement::keys_of_departed(unsigned rank) const {
+Keys Agreement::keys_of_departed(unsigned rank) {
   const Paths paths = paths_of_rank(job_, rank);
-  if (!holds_store(paths)) return {};
+  // A crash may have left it half made, or half removed.
+  const auto has_none = [](const auto& path) { return list_checkpoints(path).empty(); };
+  if (store::is_being_removed(paths) || std::ranges::all_of(paths, has_none)) return {};
   const store::Drives drives(engine_, paths, store::Access::read);
   Keys keys;
   for (const store::ManifestFile& file : list_checkpoints(drives.home())) {
     keys.push_back(
         key_of(drives.read_manifest({drives.home() / file.name(), O_RDONLY}, store::unowned_extent),
                rank));
+    if (keys.back().serial > 0) departed_progress_.push_back(drives.home() / file.name());
   }
   return keys;
 }
@@ -165,6 +168,11 @@ void Agreement::return_to(const Keys& kept, store::TensorStore& store) {
   store::Manifest empty;
   add_key_to(empty);
   history_.checkpoint(std::move(empty), {}).wait();
+  // The departed cannot do for themselves what follows, and must not outlast the starts.
+  for (const auto& manifest : kept.empty() ? departed_progress_ : Paths()) {
+    store::remove_file(engine_, manifest);
+    store::sync_directory(engine_, manifest.parent_path());
+  }
   // Earlier starts stay: they are how the ranks know that an unfinished checkpoint was the first.
   for (const auto& [number, key] : inherited_) {
     if (key.serial > 0 && std::ranges::count(kept, key) == 0) history_.remove(number);
@@ -199,11 +207,7 @@ void Agreement::remove_departed() {
       needed = std::max(needed, inherited_.at(info.number).rank_count);
   }
   // From the last, so that a crash leaves no gap behind which a store would be overlooked.
-  for (; stores_ > needed; --stores_) {
-    const Paths paths = paths_of_rank(job_, stores_ - 1);
-    for (auto path = paths.rbegin(); path != paths.rend(); ++path)
-      store::remove_store(engine_, *path);
-  }
+  for (; stores_ > needed; --stores_) store::remove_store(engine_, paths_of_rank(job_, stores_ - 1));
 }
 
 }  // namespace swapline::optimizer

@@ -41,7 +41,7 @@ class Agreement {
   using Keys = std::vector<CheckpointKey>;
 
   std::vector<Keys> gather_keys();
-  Keys keys_of_departed(unsigned rank) const;
+  Keys keys_of_departed(unsigned rank);
   void return_to(const Keys& kept, store::TensorStore& store);
 
   void remove_departed();
@@ -55,6 +55,7 @@ class Agreement {
   std::optional<std::uint64_t> previous_number_;
   std::map<std::uint64_t, CheckpointKey> inherited_;  // From earlier runs, by number.
   std::optional<CheckpointKey> to_share_out_;
+  Paths departed_progress_;  // The manifests of departed ranks, but for their starts.
   unsigned stores_ = 0;  // In the job's folder, those of departed ranks included.
 };
 

@@ -102,13 +102,29 @@ void remove_file(aio::Engine& engine, const fs::path& path) {
   if (error != 0 && error != ENOENT) throw system_error(error, "remove", path);
 }
 
-void remove_store(aio::Engine& engine, const fs::path& directory) {
-  for (const ManifestFile& file : list_manifests(directory))
-    remove_file(engine, directory / file.name());
-  for (const std::string_view name : {draft_name, live_draft_name, data_name, lock_name})
-    remove_file(engine, directory / name);
-  std::error_code stays;
-  fs::remove(directory, stays);
+bool is_being_removed(const std::vector<fs::path>& directories) {
+  return std::ranges::any_of(
+      directories, [](const fs::path& directory) { return file_exists(directory / removal_name); });
+}
+
+void remove_store(aio::Engine& engine, std::vector<fs::path> directories) {
+  std::erase_if(directories, std::not_fn(file_exists));
+  if (directories.empty()) return;
+  publish_file(engine, directories.front() / removal_name, "Swapline is removing this store.\n",
+               true);
+  for (const fs::path& directory : directories) {
+    for (const ManifestFile& file : list_manifests(directory))
+      remove_file(engine, directory / file.name());
+    for (const std::string_view name : {draft_name, live_draft_name, data_name, lock_name})
+      remove_file(engine, directory / name);
+    sync_directory(engine, directory);
+  }
+  for (const fs::path& directory : directories) {
+    remove_file(engine, directory / removal_name);
+    sync_directory(engine, directory);
+    std::error_code stays;
+    fs::remove(directory, stays);
+  }
 }
 
 std::string read_start(aio::Engine& engine, const aio::File& file, std::uint64_t size) {

@@ -15,6 +15,7 @@ inline constexpr std::string_view data_name = "swapline.data";
 inline constexpr std::string_view lock_name = "swapline.lock";
 inline constexpr std::string_view draft_name = "swapline.draft";
 inline constexpr std::string_view live_draft_name = "swapline.live-draft";
+inline constexpr std::string_view removal_name = "swapline.removing";
 
 enum class ManifestKind {
   checkpoint,
@@ -47,8 +48,10 @@ void rename_file(aio::Engine& engine, const std::filesystem::path& from,
                  const std::filesystem::path& to);
 void remove_file(aio::Engine& engine, const std::filesystem::path& path);
 
-/// Removes a store's files from one directory, and then the directory if nothing else is in it.
-void remove_store(aio::Engine& engine, const std::filesystem::path& directory);
+/// Removes a store's files, and then each directory that has nothing else in it. A marker comes
+/// first and goes last, so that what a crash leaves is not taken for a damaged store.
+void remove_store(aio::Engine& engine, std::vector<std::filesystem::path> directories);
+bool is_being_removed(const std::vector<std::filesystem::path>& directories);
 
 /// The first `size` bytes of a file that was opened without O_DIRECT.
 std::string read_start(aio::Engine& engine, const aio::File& file, std::uint64_t size);

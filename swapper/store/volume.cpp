@@ -54,6 +54,8 @@ std::vector<fs::path> Volume::prepare_directories(const StoreOptions& options, b
     fail(ErrorCode::invalid_argument, "keep.unnamed and keep.named must be at least 1");
   }
   std::vector<fs::path> directories = checked_paths(options.paths);
+  if (options.durable && may_create && is_being_removed(directories))
+    remove_store(engine, directories);
   for (fs::path& directory : directories) {
     if (may_create) make_directory(engine, directory, options.durable);
     if (!options.durable) directory = scratch_.emplace_back(directory).path();
