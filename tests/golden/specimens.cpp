@@ -2,12 +2,12 @@
 
 #include <fmt/core.h>
 
-#include <barrier>
-#include <future>
+#include <array>
 #include <map>
 
 #include "swapper/store/checksum.hpp"
 #include "tests/optimizer/reference.hpp"
+#include "tests/support/rank_threads.hpp"
 
 namespace swapline::golden {
 namespace {
@@ -182,25 +182,12 @@ std::string visit_tensors(const fs::path& path, Visit visit) {
 }
 
 std::string visit_ranks(const fs::path& path, Visit visit) {
-  std::vector<std::string> messages(2);
-  std::barrier meeting(2);
-  const auto run = [&](unsigned rank) {
-    const auto all_gather = [&, rank](const std::string& own) {
-      messages[rank] = own;
-      meeting.arrive_and_wait();
-      std::vector<std::string> all = messages;
-      meeting.arrive_and_wait();
-      return all;
-    };
-    // A rank that throws must not leave the other waiting.
-    const std::shared_ptr<void> leave(nullptr, [&](void*) { meeting.arrive_and_drop(); });
-    return visit_job(
-        {.paths = {path}, .ranks = Ranks{rank, 2, all_gather}}, AdamW{},
-        [rank](Job& job) { add_partition(job, rank); }, visit);
-  };
-  std::future<std::string> second = std::async(std::launch::async, run, 1);
-  const std::string first = run(0);
-  return first + second.get();
+  std::array<std::string, 2> texts;
+  run_as_ranks(2, [&](const Ranks& ranks) {
+    const auto add = [&](Job& job) { add_partition(job, ranks.rank); };
+    texts.at(ranks.rank) = visit_job({.paths = {path}, .ranks = ranks}, AdamW{}, add, visit);
+  });
+  return texts[0] + texts[1];
 }
 
 Specimen of_rule(const Rule& rule) {

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <random>
 
 #include "tests/optimizer/fixture.hpp"
 
@@ -82,6 +83,33 @@ TEST_F(Endurance, StepsWithCheckpointsLeaveMemoryDescriptorsAndDiskFlat) {
   EXPECT_EQ(late.descriptors, early.descriptors);
   EXPECT_LE(late.threads, early.threads + 16);  // The kernel's io_uring workers come and go.
   EXPECT_EQ(late.files, early.files);
+}
+
+// A copy is the state, a full log and the weights: 12 + 4 + 2 bytes here.
+TEST_F(Endurance, FilesStayWithinTheSpaceBoundWhateverIsTrainedAndKept) {
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    const TempDir fresh;
+    std::mt19937 random(seed);
+    options.paths = {fresh.path()};
+    options.keep = {.unnamed = 1 + seed % 3};
+    open();
+    weights.clear();
+    std::uint64_t copy = 0;
+    for (int index = 0; index < 8; ++index)
+      copy += 9 * add(std::to_string(index), 2000 + random() % (1U << (10 + index))).size();
+    const unsigned interval = 1 + random() % 5;
+    for (unsigned step = 0; step < 40; ++step) {
+      for (auto& [name, values] : weights) {
+        if (random() % 4 != 0) give_gradient(name);
+        if (random() % 8 == 0) values[0] ^= 1U;
+      }
+      swapper->step();
+      if (step % interval == 0) swapper->checkpoint().detach();
+    }
+    const std::uint64_t copies = 2 + options.keep.unnamed + 1;
+    EXPECT_LE(swapper->stats().disk_reserved, copies * copy * 9 / 8) << seed;
+    swapper.reset();
+  }
 }
 
 }  // namespace

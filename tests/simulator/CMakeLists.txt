@@ -6,7 +6,10 @@ add_library(swapline_simulation OBJECT
   ledger.cpp
   main.cpp
   medium.cpp
+  rank_schedule.cpp
+  recipe.cpp
   tensor_workload.cpp
+  trainee.cpp
   training_workload.cpp)
 target_link_libraries(swapline_simulation PUBLIC swapline_test_support)
 
@@ -15,9 +18,11 @@ target_link_libraries(swapline_simulator PRIVATE swapline_simulation)
 
 if(SWAPLINE_SANITIZERS)
   add_test(NAME Simulator.Faults COMMAND swapline_simulator faults 200)
+  add_test(NAME Simulator.Ranks COMMAND swapline_simulator ranks 30)
   return()
 endif()
 add_test(NAME Simulator.Faults COMMAND swapline_simulator faults 1000)
+add_test(NAME Simulator.Ranks COMMAND swapline_simulator ranks 200)
 add_test(NAME Simulator.Kills COMMAND swapline_simulator kills 100)
 
 # A simulator with one safeguard cut out of a copy of one source. The copy is linked ahead of the

@@ -13,6 +13,23 @@ StoreOptions invent_options(const fs::path& root, Dice dice) {
   return options;
 }
 
+/// Everything that a reader can give, but the one large parameter that is only there to take room.
+Bytes read_everything(const StoreReader& reader) {
+  Bytes all;
+  for (const SwapInfo& listed : reader.list()) {
+    const SwapInfo& info = listed.members.empty() ? listed : listed.members.front();
+    if (info.id == "ballast") continue;
+    for (const std::string& field : reader.fields(info.id)) {
+      const DType dtype = field == weights_field ? info.dtype : DType::f32;
+      Bytes values(bytes_of(dtype, info.count));
+      const FieldRead item{info.id, field, {values.data(), dtype, {info.count}}};
+      reader.read({&item, 1});
+      all.insert(all.end(), values.begin(), values.end());
+    }
+  }
+  return all;
+}
+
 }  // namespace
 
 Application::Application(const fs::path& root, std::uint64_t seed, Tally& tally)
@@ -40,7 +57,7 @@ void Application::go_on_from(const std::string& extra) {
 }
 
 void Application::act(Dice& dice) {
-  if (dice.one_in(25)) toggle_reader();
+  if (dice.one_in(reader_ ? 5 : 12)) toggle_reader();
   if (dice.one_in(12)) compare();
   if (dice.one_in(10)) {
     await_checkpoint();
@@ -125,12 +142,18 @@ void Application::reconcile() {
 }
 
 void Application::toggle_reader() {
-  if (reader_) return reader_.reset();
   try {
-    reader_.emplace(options.paths);
+    if (!reader_) {
+      const ReaderOptions small{.memory = minimum_memory, .io = {"threads", 1, 1}};
+      first_reading_ = read_everything(reader_.emplace(options.paths, small));
+      return;
+    }
+    check(read_everything(*reader_) == first_reading_, "what a reader had pinned has changed");
+    ++tally_["readers that saw one moment"];
   } catch (const Error& error) {
     on_error(error);
   }
+  reader_.reset();
 }
 
 void Application::close(Dice& dice) {

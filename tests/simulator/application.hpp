@@ -51,6 +51,7 @@ class Application {
   Story story_;
   std::optional<Transfer> in_flight_;
   std::optional<StoreReader> reader_;
+  Bytes first_reading_;
 };
 
 }  // namespace swapline::simulator

@@ -25,37 +25,25 @@ class FaultSchedule {
   void run() {
     for (auto lives = dice_.between(2, 5); lives > 0 && !is_lost_; --lives) {
       const bool ended_well = live();
-      if (dice_.one_in(2)) cut_power();
+      if (dice_.one_in(2)) disk_.cut_power();
       if (lies_ && dice_.one_in(3)) {
         disk_.medium.rot(dice_);
         ++tally_["flipped bits"];
       }
       if (dice_.one_in(lies_ && !ended_well ? 1 : 3)) audit(false);
     }
-    cut_power();
+    disk_.cut_power();
     audit(true);
     ++tally_[is_lost_ ? "schedules that damaged every checkpoint" : "schedules that ended whole"];
     for (const auto& [name, count] : disk_tally_) tally_[name] += count;
   }
 
  private:
-  Hazards invent_hazards() {
-    Hazards hazards{.hiccups = dice_.pick<unsigned>({0, 3, 10}),
-                    .failed_requests = dice_.pick<unsigned>({0, 0, 0, 40, 300}),
-                    .failed_calls = dice_.pick<unsigned>({0, 0, 0, 15, 80}),
-                    .full_disk = dice_.pick<unsigned>({0, 0, 0, 0, 2, 1}),
-                    .lies = lies_ ? dice_.pick({0U, 60U, 400U}) : 0,
-                    .fuse_counts_requests = dice_.one_in(3)};
-    const std::uint64_t reach = dice_.pick({15, 60, 150}) * (hazards.fuse_counts_requests ? 3 : 1);
-    if (!dice_.one_in(3)) hazards.fuse = dice_.between(1, reach);
-    return hazards;
-  }
-
   void open() { application_.open({.backend = "threads", .seams = disk_.seams()}, dice_); }
 
   /// One process, from its start to its end or its first lasting error.
   bool live() {
-    disk_.arm(invent_hazards());
+    disk_.arm(Hazards::invent(dice_, lies_));
     bool ended_well = true;
     try {
       open();
@@ -67,11 +55,6 @@ class FaultSchedule {
     }
     application_.abandon();
     return ended_well;
-  }
-
-  void cut_power() {
-    disk_.medium.cut_power(dice_);
-    ++tally_["power cuts"];
   }
 
   void require_explained(const Error& error) {
@@ -141,7 +124,7 @@ class FaultSchedule {
     store::decode_manifest(std::string(bytes.begin(), bytes.end()), path, [&](auto& location) {
       const fs::path data = application_.options.paths.at(location.drive) / store::data_name;
       damaged |= disk_.medium.is_damaged(data, location.offset, location.size);
-      return std::make_shared<store::Extent>(location, nullptr);
+      return store::unowned_extent(location);
     });
     return damaged;
   }

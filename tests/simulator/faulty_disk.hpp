@@ -19,6 +19,8 @@ struct Hazards {
   std::uint64_t lies = 0;  // Torn, lost and misdirected writes, and wrong reads, that report success.
   std::uint64_t fuse = 0;  // The process dies at this event.
   bool fuse_counts_requests = false;  // Otherwise only calls, which is where checkpoints happen.
+
+  static Hazards invent(Dice& dice, bool with_lies);
 };
 
 /// A backend over a `Medium` that goes wrong by a seed. Thread-safe.
@@ -34,6 +36,7 @@ class FaultyDisk {
   /// Begins a process's life. Nothing may be open.
   void arm(const Hazards& hazards);
   void kill();
+  void cut_power();  // Nothing may be open.
 
   /// Whether the disk has given cause for such an error.
   bool explains(ErrorCode code);

@@ -14,7 +14,7 @@ using namespace swapline;
 using namespace swapline::simulator;
 
 constexpr unsigned seconds_until_hung = 120;
-constexpr const char* usage = "usage: swapline_simulator faults|kills COUNT [FIRST_SEED]\n";
+constexpr const char* usage = "usage: swapline_simulator faults|ranks|kills COUNT [FIRST_SEED]\n";
 
 std::array<char, 64> hang_report;
 
@@ -24,15 +24,17 @@ void report_hang(int /*signal*/) {
   ::_exit(1);
 }
 
-int simulate(bool kills, std::uint64_t count, std::uint64_t first) {
+int simulate(const std::string& kind, std::uint64_t count, std::uint64_t first) {
+  const auto run = std::map<std::string, void (*)(std::uint64_t, Tally&)>{
+      {"faults", run_fault_schedule}, {"ranks", run_rank_schedule}, {"kills", run_kill_schedule}}.at(kind);
   std::signal(SIGALRM, report_hang);
   Tally tally;
-  const std::uint64_t end = first + (kills ? divide_up(count, kills_per_schedule) : count);
+  const std::uint64_t end = first + (kind == "kills" ? divide_up(count, kills_per_schedule) : count);
   for (std::uint64_t seed = first; seed < end; ++seed) {
     *fmt::format_to(hang_report.data(), "seed {} hangs\n", seed) = '\0';
     ::alarm(seconds_until_hung);
     try {
-      (kills ? run_kill_schedule : run_fault_schedule)(seed, tally);
+      run(seed, tally);
     } catch (const std::exception& error) {
       fmt::print(stderr, "seed {} fails: {}\n", seed, error.what());
       return 1;
@@ -46,11 +48,8 @@ int simulate(bool kills, std::uint64_t count, std::uint64_t first) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const std::vector<std::string> arguments(argv + 1, argv + argc);
-  if (argc < 3 || argc > 4 || (arguments[0] != "faults" && arguments[0] != "kills"))
-    throw std::invalid_argument(usage);
-  return simulate(arguments[0] == "kills", std::stoull(arguments[1]),
-                  argc == 4 ? std::stoull(arguments[2]) : 1);
+  if (argc < 3 || argc > 4) throw std::invalid_argument(usage);
+  return simulate(argv[1], std::stoull(argv[2]), argc == 4 ? std::stoull(argv[3]) : 1);
 } catch (const std::exception&) {
   std::fputs(usage, stderr);
   return 2;

@@ -15,8 +15,7 @@ constexpr std::size_t version_offset = 8;
 
 std::vector<store::ExtentRef> extents_in(const fs::path& manifest) {
   const Bytes bytes = read_file(manifest);
-  const auto unowned = [](auto& at) { return std::make_shared<store::Extent>(at, nullptr); };
-  return store::decode_manifest(std::string(bytes.begin(), bytes.end()), manifest, unowned)
+  return store::decode_manifest(std::string(bytes.begin(), bytes.end()), manifest, store::unowned_extent)
       .all_extents();
 }
 
