@@ -2,8 +2,11 @@
 
 VENV := build/venv
 DEMO := build/demo
+SEED := 1
+FUZZERS := manifest safetensors_header safetensors_index
+FUZZ_OPTIONS := -max_total_time=600
 
-.PHONY: all configure python test demo lint sanitize clean
+.PHONY: all configure python test demo lint sanitize simulate fuzz clean
 
 all: configure
 	cmake --build --preset release
@@ -41,12 +44,25 @@ lint: python
 	tools/setup.sh lint
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" tools/lint.sh
 
-sanitize:
-	tools/setup.sh build
-	for preset in asan tsan; do \
-	  cmake --preset $$preset && cmake --build --preset $$preset --target swapline_tests && \
-	  ctest --preset $$preset || exit; \
-	done
+compile-%:
+	tools/setup.sh build $(filter fuzz,$*)
+	cmake --preset $*
+	cmake --build --preset $*
+
+sanitize: compile-asan compile-tsan
+	ctest --preset asan
+	ctest --preset tsan
+
+# The long form of what `make test` runs briefly.
+simulate: all
+	cd build && bin/swapline_simulator faults 10000 $(SEED)
+	cd build && bin/swapline_simulator ranks 2000 $(SEED)
+	cd build && bin/swapline_simulator kills 500 $(SEED)
+	ctest --preset release --tests-regex Mutant --verbose
+	cd build && SWAPLINE_ENDURANCE_STEPS=10000 bin/swapline_tests --gtest_filter='Endurance.*'
+
+fuzz: compile-fuzz
+	for name in $(FUZZERS); do tests/fuzz/run.sh $$name $(FUZZ_OPTIONS) || exit; done
 
 clean:
 	rm -rf build build-*
