@@ -17,6 +17,7 @@ target_sources(swapline PRIVATE
   free_ranges.cpp
   operations.cpp
   pool.cpp
+  trace.cpp
   units.cpp)
 
 if(SWAPLINE_WITH_CUDA)

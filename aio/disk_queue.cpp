@@ -8,6 +8,7 @@
 
 #include "aio/fail.hpp"
 #include "aio/seams.hpp"
+#include "aio/trace.hpp"
 
 namespace swapline::aio {
 namespace {
@@ -57,6 +58,7 @@ DiskQueue::~DiskQueue() {
 }
 
 Task DiskQueue::transfer(Direction direction, FileRange range) {
+  const trace::AsyncSpan span(direction == Direction::read ? "read" : "write", range.file->path().native(), range.size);
   std::vector<Job> jobs(divide_up(range.size, largest_request));
   Join join(workers_);
   join.expect(jobs.size());

@@ -36,6 +36,7 @@ unsigned checked_worker_count(std::uint64_t memory, const IoOptions& options) {
 }
 
 Task copy_some(std::span<const Copy> copies) {
+  const trace::Span span("memory copy");
   for (const Copy& copy : copies) std::memcpy(copy.to, copy.from, copy.size);
   co_return;
 }
@@ -56,7 +57,8 @@ void Movement::add_whole(Place place, const void* data, std::size_t size, std::s
 }
 
 Engine::Engine(std::uint64_t memory, std::uint64_t staging, const IoOptions& options)
-    : workers("swapline-work", checked_worker_count(memory, options)),
+    : tracing(options.trace),
+      workers("swapline-work", checked_worker_count(memory, options)),
       pool(memory, staging, workers),
       disk(options, pool.memory(), workers),
       devices(options.seams ? options.seams->devices : nullptr, pool, workers) {}
@@ -126,6 +128,7 @@ std::size_t Engine::run_size() const {
 IoReport Engine::report() {
   IoReport report = disk.report();
   if (devices.in_use()) report.capabilities.push_back(devices.probe());
+  if (const auto traced = tracing.capability()) report.capabilities.push_back(*traced);
   return report;
 }
 

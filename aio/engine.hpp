@@ -8,6 +8,7 @@
 #include "aio/disk_queue.hpp"
 #include "aio/operations.hpp"
 #include "aio/pool.hpp"
+#include "aio/trace.hpp"
 
 namespace swapline::aio {
 
@@ -57,6 +58,7 @@ class Engine {
   IoReport report();
 
   const HomeProcess home;
+  const trace::Session tracing;
   Workers workers;
   Pool pool;
   DiskQueue disk;

@@ -1,5 +1,7 @@
 #include "aio/operations.hpp"
 
+#include "aio/trace.hpp"
+
 namespace swapline {
 
 Transfer::Transfer(std::shared_ptr<aio::Operation> operation) : operation_(std::move(operation)) {}
@@ -62,6 +64,7 @@ void Operations::finish(const std::shared_ptr<Operation>& operation, std::except
 
 void Operations::drain() {
   std::unique_lock lock(mutex_);
+  const trace::Span span = in_flight_ == 0 ? trace::Span() : trace::Span("stall");
   idle_.wait(lock, [this] { return in_flight_ == 0; });
 }
 

@@ -68,6 +68,7 @@ bool Pool::StagingRequest::await_suspend(std::coroutine_handle<> coroutine) {
   if (pool->waiting_.empty()) lease = pool->take(pool->staging_, size);
   if (lease) return false;
   awaiter = coroutine;
+  stall = trace::AsyncSpan("stall for memory", {}, size);
   pool->waiting_.push_back(this);
   return true;
 }

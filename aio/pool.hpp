@@ -8,6 +8,7 @@
 
 #include "aio/async/workers.hpp"
 #include "aio/free_ranges.hpp"
+#include "aio/trace.hpp"
 
 namespace swapline::aio {
 
@@ -51,9 +52,12 @@ class Pool {
     std::size_t size;
     Lease lease{};
     std::coroutine_handle<> awaiter{};
+    trace::AsyncSpan stall{};
 
     bool await_suspend(std::coroutine_handle<> coroutine);
-    Lease await_resume() { return std::move(lease); }
+    Lease await_resume() {
+ stall = {};
+ return std::move(lease); }
   };
 
   /// `co_await` this for a lease on staging. Requests are served in order.

@@ -1,5 +1,7 @@
 #include "aio/async/completion.hpp"
 
+#include "aio/trace.hpp"
+
 namespace swapline::aio {
 
 void Completion::finish(std::exception_ptr error) {
@@ -14,13 +16,15 @@ void Completion::finish(std::exception_ptr error) {
 
 void Completion::wait() const {
   std::unique_lock lock(mutex_);
+  const trace::Span span = finished_ ? trace::Span() : trace::Span("stall");
   wake_.wait(lock, [this] { return finished_; });
 }
 
 bool Completion::wait_for(std::chrono::nanoseconds patience) const {
   std::unique_lock lock(mutex_);
-  if (patience.count() > 0) wake_.wait_for(lock, patience, [this] { return finished_; });
-  return finished_;
+  if (finished_ || patience.count() <= 0) return finished_;
+  const trace::Span span("stall");
+  return wake_.wait_for(lock, patience, [this] { return finished_; });
 }
 
 void Completion::rethrow() const {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "aio/trace.hpp"
+
 namespace swapline::aio {
 namespace {
 
@@ -98,6 +100,7 @@ void DevicePipeline::enqueue(Direction direction, const Chunk& chunk) {
 }
 
 Task DevicePipeline::serve(std::shared_ptr<Plan> plan) {
+  const trace::AsyncSpan span(plan->direction == Direction::read ? "copy to GPU" : "copy from GPU");
   co_await workers_.enter();
   try {
     const auto job = [this, &plan](std::size_t index) { return serve_chunk(*plan, index); };
@@ -115,7 +118,9 @@ Task DevicePipeline::serve(std::shared_ptr<Plan> plan) {
 Task DevicePipeline::serve_chunk(Plan& plan, std::size_t index) {
   const Chunk& chunk = plan.chunks[index];
   const bool reading = plan.direction == Direction::read;
+  trace::AsyncSpan stall("stall for GPU", {}, chunk.used);
   co_await watcher_.until(gpu_flag(chunk.slot), reading ? chunk.round - 1 : chunk.round);
+  stall = {};
   co_await watcher_.until(host_flag(chunk.slot), chunk.round - 1);
   try {
     if (!plan.failed) co_await plan.step(chunk.staged);
@@ -137,6 +142,7 @@ void DevicePipeline::open_gates() {
 }
 
 Task DevicePipeline::copy(std::vector<Copy> copies) {
+  const trace::AsyncSpan span("GPU copy");
   std::vector<Copy> merged;
   for (const Copy& copy : copies) append_merged(merged, copy);
   std::uint32_t ticket = 0;

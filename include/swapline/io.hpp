@@ -26,6 +26,9 @@ struct IoOptions {
   unsigned threads = 0;          // For checksums, copies and updates. 0: one per core, up to 16.
   unsigned queue_depth = 64;     // Requests in flight at most.
   std::shared_ptr<const aio::Seams> seams{};  // Where the tests inject faults.
+  /// A file for a Perfetto trace of the process while this object lives; by default the one in
+  /// SWAPLINE_TRACE, if that is set. If the name is taken, a number is added to it.
+  std::filesystem::path trace{};
 };
 
 /// One thing that the engine would like to use, and whether it can.

@@ -59,7 +59,7 @@ std::optional<Ranks> ranks_from(const std::optional<RanksSpec>& spec) {
 class Optimizer {
  public:
   Optimizer(const Paths& path, const Size& memory, bool durable, unsigned keep,
-            std::optional<unsigned> keep_named, const std::string& backend, const RuleSpec& rule,
+            std::optional<unsigned> keep_named, const std::string& backend, const std::filesystem::path& trace, const RuleSpec& rule,
             const std::optional<RanksSpec>& ranks)
       : swapper_(without_gil([&, agreed = ranks_from(ranks)] {
           return OptimizerSwapper({.paths = listed(path),
@@ -67,7 +67,7 @@ class Optimizer {
                                    .durable = durable,
                                    .keep = {keep, keep_named.value_or(Retention().named)},
                                    .ranks = agreed,
-                                   .io = {.backend = backend}},
+                                   .io = {.backend = backend, .trace = trace}},
                                   rule_from(rule));
         })) {}
 
@@ -293,8 +293,8 @@ void bind_optimizer(nb::module_& module) {
   nb::class_<Optimizer> optimizer(module, "Optimizer");
   optimizer
       .def(nb::init<const Paths&, const Size&, bool, unsigned, std::optional<unsigned>,
-                    const std::string&, const RuleSpec&, const std::optional<RanksSpec>&>(),
-           "path"_a, "memory"_a, "durable"_a, "keep"_a, "keep_named"_a.none(), "backend"_a,
+                    const std::string&, const std::filesystem::path&, const RuleSpec&, const std::optional<RanksSpec>&>(),
+           "path"_a, "memory"_a, "durable"_a, "keep"_a, "keep_named"_a.none(), "backend"_a, "trace"_a,
            "rule"_a, "ranks"_a.none())
       .def_static("validate", [](const RuleSpec& rule) { rule_from(rule).validate(); })
       .def("set_group",

@@ -13,14 +13,14 @@ using Arrays = nb::typed<nb::mapping, nb::str, nb::any>;
 class SharedStore {
  public:
   SharedStore(const Paths& path, const Size& memory, bool durable, unsigned keep,
-              std::optional<unsigned> keep_named, const std::string& backend)
+              std::optional<unsigned> keep_named, const std::string& backend, const std::optional<std::filesystem::path>& trace)
       : store_(without_gil([&] {
           return std::make_unique<Store>(
               StoreOptions{listed(path),
                            bytes_in(memory),
                            durable,
                            {keep, keep_named.value_or(Retention().named)},
-                           {.backend = backend}});
+                           {.backend = backend, .trace = trace.value_or("")}});
         })) {}
   SharedStore(const SharedStore&) = delete;
   SharedStore& operator=(const SharedStore&) = delete;
@@ -148,9 +148,9 @@ void bind_store(nb::module_& module) {
                                       "Arrays by ID, on one or more drives, checksummed.");
   store_class
       .def(nb::init<const Paths&, const Size&, bool, unsigned, std::optional<unsigned>,
-                    const std::string&>(),
+                    const std::string&, const std::optional<std::filesystem::path>&>(),
            "path"_a, "memory"_a = "256MiB", nb::kw_only(), "durable"_a = true, "keep"_a = 1,
-           "keep_named"_a = nb::none(), "backend"_a = "auto")
+           "keep_named"_a = nb::none(), "backend"_a = "auto", "trace"_a = nb::none())
       .def("stats",
            [](SharedStore& self) { return record_of(self.use(std::mem_fn(&Store::stats))); })
       .def("report",

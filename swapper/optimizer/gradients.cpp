@@ -134,6 +134,7 @@ std::vector<Tile*> Gradients::active_tiles() const {
 }
 
 GradientNorm Gradients::measure(const std::vector<Tile*>& tiles) {
+  const aio::trace::Span span("gradient norm");
   std::vector<GradientNorm> norms(tiles.size());
   context_.sweep(
       tiles.size(), [&](std::size_t index) -> const Tile& { return *tiles[index]; },

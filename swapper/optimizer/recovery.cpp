@@ -18,6 +18,7 @@ std::vector<Tile*> Trainer::all_tiles() {
 
 /// Only what the caller could change is taken now. The rest follows the update, in the background.
 Transfer Trainer::checkpoint(const CheckpointOptions& options) {
+  const aio::trace::Span span("checkpoint", options.name);
   if (background_ == Background::checkpoint) settle();
   require_ready();
   require_no_open_step();
@@ -51,6 +52,7 @@ void Trainer::save_callers_weights() {
 
 void Trainer::write_checkpoint(store::Manifest manifest, const CheckpointOptions& options,
                                const std::shared_ptr<aio::Operation>& operation) {
+  const aio::trace::Span span("flush cache");
   try {
     context.schedule.rethrow_failure();
     const std::lock_guard lock(context.tensors->history_mutex);

@@ -72,12 +72,14 @@ void Schedule::wait_for(const std::vector<Tile*>& tiles) {
     const auto found = unfinished_.find(*tile);
     if (found == unfinished_.end()) continue;
     found->second.awaited = true;
+    const aio::trace::Span span("stall");
     progress_.wait(lock, [&] { return failure_ || !unfinished_.contains(*tile); });
   }
   throw_if_failed(lock);
 }
 
 void Schedule::wait_for_all_tiles() {
+  const aio::trace::Span span("stall");
   std::unique_lock lock(mutex_);
   progress_.wait(lock, [this] { return lanes_ == 0; });
   throw_if_failed(lock);

@@ -139,6 +139,7 @@ void Trainer::start_update(ParameterRange range) {
 }
 
 StepResult Trainer::step(const StepOptions& options) {
+  const aio::trace::Span span("step");
   const aio::IeeeScope ieee;
   if (options.max_grad_norm && !(*options.max_grad_norm > 0)) {
     fail(ErrorCode::invalid_argument,

@@ -180,7 +180,9 @@ aio::Task Update::update(Plan& plan) {
     std::memset(space.weight_array(), 0, tile.weight_bytes());  // For the padding's sake.
   }
   if (plan.needs_gradient_array) inputs.start(prepare_gradient(plan, space));
+  aio::trace::AsyncSpan stall("stall for inputs", space.parameter(0).id);
   co_await inputs;
+  stall = {};
 
   if (settings_.measures) measure_gradient(plan, space);
   const bool adopted = compute(plan, space);
@@ -216,6 +218,7 @@ void Update::measure_gradient(Plan& plan, const Workspace& space) const {
 
 /// Says whether weights had been changed from outside.
 bool Update::compute(Plan& plan, Workspace& space) const {
+  const aio::trace::Span span("compute", space.parameter(0).id);
   Tile& tile = *plan.tile;
   const bool compare = plan.reads_weights() && !tile.state.is_blank();
   if (tile.state.is_blank()) space.start_state();

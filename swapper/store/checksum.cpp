@@ -7,6 +7,8 @@
 
 #include <array>
 
+#include "aio/trace.hpp"
+
 namespace swapline::store {
 
 std::uint64_t checksum_of(const void* data, std::size_t size) {
@@ -15,6 +17,8 @@ std::uint64_t checksum_of(const void* data, std::size_t size) {
     const std::array<char, 1024> sample{};
     return XXH3_64bits(sample.data(), sample.size());
   }();
+  using aio::trace::Span;
+  const Span span = size < 64_KiB ? Span() : Span("checksum", {}, size);
   return XXH3_64bits(data, size);
 }
 

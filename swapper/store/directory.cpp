@@ -81,6 +81,7 @@ void make_directory(aio::Engine& engine, const fs::path& path, bool durable) {
 }
 
 void sync_file(aio::Engine& engine, const aio::File& file) {
+  const aio::trace::Span span("sync", file.path().native());
   const int error = engine.disk.backend().sync(file);
   if (error == 0) return;
   // Never `no_space`: what a failed sync leaves behind is unknown, so it cannot be retried.
@@ -135,6 +136,7 @@ std::string read_start(aio::Engine& engine, const aio::File& file, std::uint64_t
 }
 
 void publish_file(aio::Engine& engine, const fs::path& path, std::string_view bytes, bool durable) {
+  const aio::trace::Span span("publish", path.native(), bytes.size());
   // Two names, as a step may publish while a checkpoint is being written.
   const fs::path draft = path.parent_path() / (durable ? draft_name : live_draft_name);
   try {

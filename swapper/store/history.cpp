@@ -228,6 +228,7 @@ Transfer History::checkpoint(Manifest manifest, const CheckpointOptions& options
 
 aio::Task History::make_durable(Entry entry, std::string bytes) {
   co_await background_.enter();
+  const aio::trace::Span span("make durable", entry.info.name);
   const ManifestFile file = entry.file;
   std::list<Entry> own;
   own.push_back(std::move(entry));

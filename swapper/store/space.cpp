@@ -94,6 +94,7 @@ Reservation Space::reserve_on(std::size_t drive, std::uint64_t size, std::uint64
 
 /// Returns the errno if there is no room, and throws on any other failure.
 int Space::grow(std::size_t drive, std::uint64_t bytes) {
+  const aio::trace::Span span("grow", drives_.file(drive).path().native(), bytes);
   check_file(drive);  // Growing would hide a truncation.
   DriveSpace& space = spaces_[drive];
   const aio::File& file = drives_.file(drive);

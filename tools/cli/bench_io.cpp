@@ -106,7 +106,7 @@ std::vector<IoTrial::Settings> plan_trials(const BenchIoOptions& options) {
         const StoreOptions store{.paths = options.directories,
                                  .memory = options.memory,
                                  .durable = false,
-                                 .io = {.backend = backend, .queue_depth = depth}};
+                                 .io = {.backend = backend, .queue_depth = depth, .trace = options.trace}};
         trials.push_back({store, size, options.size / size, place, options.unaligned});
       }
     }

@@ -40,6 +40,7 @@ struct BenchIoOptions {
   std::vector<std::string> modes = {"write", "read", "mixed"};
   std::string device = "host";
   bool unaligned = false;
+  std::filesystem::path trace;
   bool json = false;
   bool csv = false;
 };

@@ -75,6 +75,7 @@ void add_bench_step(CLI::App& bench, BenchStepOptions& options) {
       ->check(backend_names())
       ->capture_default_str();
   command.add_option("--threads", options.io.threads, "Worker threads; 0 for one a core");
+  command.add_option("--trace", options.io.trace, "Write a Perfetto trace to this file");
   command.add_flag("--unchecked", options.unchecked,
                    "Do not look for gradients that are not finite");
   command.add_flag("--durable", options.durable,
@@ -106,6 +107,7 @@ void add_bench_io(CLI::App& bench, BenchIoOptions& options) {
       ->capture_default_str();
   command.add_option("--device", options.device, "Where the tensors live: host, cuda or cuda:N")
       ->capture_default_str();
+  command.add_option("--trace", options.trace, "Write a Perfetto trace to this file");
   command.add_flag("--unaligned", options.unaligned, "Start the tensors at an odd address");
   CLI::Option* json =
       command.add_flag("--json", options.json, "Print a JSON object for each combination");

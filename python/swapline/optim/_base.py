@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import NotRequired, Self, Unpack
 
 from swapline import _core
-from swapline._files import Paths, expanded
+from swapline._files import PathLike, Paths, expanded
 from swapline.errors import Error, InvalidArgumentError
 from swapline.optim import _extra
 from swapline.optim._model import Model
@@ -34,6 +34,7 @@ class SwapOptions(TypedDict):
     keep: NotRequired[int]
     keep_named: NotRequired[int | None]
     backend: NotRequired[str]
+    trace: NotRequired[PathLike | None]
     process_group: NotRequired[GroupChoice]
 
 
@@ -66,6 +67,7 @@ class SwappedOptimizer(torch.optim.Optimizer):
             options.get("keep", 1),
             options.get("keep_named"),
             options.get("backend", "auto"),
+            expanded(options.get("trace") or "")[0],
             self._checked_rule(defaults),
             (ranks.rank, ranks.count, ranks.all_gather) if ranks.count > 1 else None,
         )
