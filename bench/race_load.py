@@ -2,6 +2,7 @@
 """Races loading and saving a checkpoint against the safetensors package, and against fio."""
 
 import itertools
+import mmap
 import os
 import tempfile
 import time
@@ -56,6 +57,14 @@ def save_and_sync(weights: Weights, file: Path) -> None:
         os.fsync(saved.fileno())
 
 
+def wake_memory(size: int) -> None:
+    """A virtual machine may hand idle memory back to its host. Whoever touches it next would pay
+    up to eighty times the usual price, so it is touched before each turn."""
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
+
+
 def with_cache(file: Path, warm: bool, runner: Callable[[], Figures]) -> Figures:
     with file.open("rb", buffering=0) as opened:
         if warm:
@@ -63,14 +72,15 @@ def with_cache(file: Path, warm: bool, runner: Callable[[], Figures]) -> Figures
                 pass
         else:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    wake_memory(2 * file.stat().st_size)
     return runner()
 
 
-def best_fio(file: Path) -> Callable[[], Figures]:
+def best_fio(file: Path, huge_pages: bool) -> Callable[[], Figures]:
     size = file.stat().st_size
-    rate = partial(run_fio, file, size >> 23 << 23, False, "read")
+    rate = partial(run_fio, file, size >> 23 << 23, huge_pages, "read")
     best = max(itertools.product(("io_uring", "libaio"), ("1M", "4M"), (4, 32), (1, 2)), key=rate)
-    print(f"fio's best (engine, block, depth, jobs): {best}\n")
+    print(f"fio's best (engine, block, depth, jobs), huge pages {huge_pages}: {best}\n")
     return lambda: {"seconds": size / rate(best)}
 
 
@@ -102,7 +112,8 @@ def race(title: str, file: Path, weights: Weights, program: Path, rounds: int) -
     for warm in (False, True):
         runners = {name: partial(with_cache, file, warm, one) for name, one in loaders.items()}
         if not warm and size > 1 << 27:
-            runners["fio"] = partial(with_cache, file, warm, best_fio(file))
+            for name, huge_pages in (("fio", False), ("fio on huge pages", True)):
+                runners[name] = partial(with_cache, file, warm, best_fio(file, huge_pages))
         report(f"{title}, {'warm' if warm else 'cold'}", size, runners, rounds)
 
 
