@@ -1,8 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(swapline VERSION 0.1.0 LANGUAGES CXX
+project(swapline VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "An NVMe swap engine for training state")
 
 option(SWAPLINE_CUDA "Support GPU memory, if a CUDA toolkit (12.8 or later) is found" ON)
+option(SWAPLINE_MPI "Build swapline::mpi for the driver, if MPI is found" ON)
 option(SWAPLINE_PROGRAMS "Build the command line and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(SWAPLINE_TESTS "Build the tests and the microbenchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SWAPLINE_PYTHON "Build the Python package into the build folder" OFF)
@@ -32,6 +33,11 @@ else()
   set(SWAPLINE_WITH_CUDA OFF)
 endif()
 message(STATUS "GPU support: ${SWAPLINE_WITH_CUDA}")
+if(SWAPLINE_MPI AND NOT SKBUILD)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+  message(STATUS "MPI support: ${MPI_CXX_FOUND}")
+endif()
 include(cmake/dependencies.cmake)
 include(GNUInstallDirs)
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -23,58 +24,37 @@ struct Dimensions {
 /// x + down(relu(up(norm(x)))); and a linear head on norm(x). It owns activations, but no weights.
 class Model {
  public:
-  Model(Dimensions dimensions, std::uint64_t seed);
+  virtual ~Model() = default;
 
   /// The callbacks refer to this object.
-  std::vector<swapline::zero3::Layer> layers();
+  std::vector<swapline::zero3::Layer> layers(std::uint64_t seed);
 
-  void set_batch(std::vector<Example> batch) { batch_ = std::move(batch); }
-  /// Mean cross-entropy of the last forward pass, in nats a byte.
-  double loss() const { return loss_; }
+  virtual swapline::Place place() const = 0;
+  /// This rank's share of a batch of `total`. Each block keeps only its input, in `checkpoints`,
+  /// and computes the rest again in the backward pass. Without them, there can be no such pass.
+  virtual void set_batch(std::span<const Example> share, std::size_t total,
+                         swapline::ActivationOffload* checkpoints) = 0;
+  /// This rank's share of the mean cross-entropy of the last forward pass, in nats a byte.
+  virtual double loss() = 0;
 
- private:
+ protected:
   using Weights = std::span<const swapline::ConstTensorView>;
   using Gradients = std::span<const swapline::TensorView>;
-  using Matrix = std::vector<float>;  // Row-major, with a row for each example.
 
-  struct Normalised {
-    Matrix values;
-    std::vector<float> inverse_rms;
-  };
+  explicit Model(Dimensions given) : dimensions(given) {}
 
-  struct BlockActivations {
-    Normalised input;
-    Matrix hidden;
-  };
+  virtual void embed(Weights weights) = 0;
+  virtual void embed_backward(Gradients gradients) = 0;
+  virtual void block(Weights weights) = 0;
+  virtual void block_backward(Weights weights, Gradients gradients) = 0;
+  virtual void head(Weights weights) = 0;
+  virtual void head_backward(Weights weights, Gradients gradients) = 0;
 
-  swapline::zero3::ParameterSpec matrix(std::string name, std::size_t rows, std::size_t columns,
-                                        double deviation);
-
-  void embed(Weights weights);
-  void embed_backward(Gradients gradients);
-  void block(std::size_t index, Weights weights);
-  void block_backward(std::size_t index, Weights weights, Gradients gradients);
-  void head(Weights weights);
-  void head_backward(Weights weights, Gradients gradients);
-
-  Normalised normalise() const;
-  void normalise_backward(const Normalised& input, const Matrix& gradient);
-  void linear(const Matrix& input, const swapline::ConstTensorView& weights, Matrix& output,
-              float keep);
-  Matrix linear_backward(const Matrix& input, const swapline::ConstTensorView& weights,
-                         const Matrix& output_gradient,
-                         const swapline::TensorView& weight_gradient);
-  const float* widened(const swapline::ConstTensorView& weights);
-
-  Dimensions dimensions_;
-  std::uint64_t seed_;
-  std::vector<Example> batch_;
-  Matrix stream_;  // The residual stream in forward, and its gradient in backward.
-  std::vector<BlockActivations> saved_;
-  Normalised head_input_;
-  Matrix logit_gradient_;
-  std::vector<float> scratch_;  // One weight matrix, or its gradient, in fp32.
-  double loss_ = 0;
+  const Dimensions dimensions;
 };
+
+std::unique_ptr<Model> host_model(Dimensions dimensions);
+/// Ranks on one machine take its GPUs in turn.
+std::unique_ptr<Model> cuda_model(Dimensions dimensions, unsigned local_rank);
 
 }  // namespace train_lm
