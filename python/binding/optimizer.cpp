@@ -3,6 +3,7 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 
+#include <algorithm>
 #include <functional>
 #include <mutex>
 
@@ -42,6 +43,12 @@ Rule rule_from(const RuleSpec& spec) {
   fail(ErrorCode::invalid_argument, "there is no rule {}", in_quotes(spec.first));
 }
 
+StateKind state_named(const std::string& name) {
+  if (name == "exact") return StateKind::exact;
+  if (name == "compact") return StateKind::compact;
+  fail(ErrorCode::invalid_argument, "state must be 'exact' or 'compact', not {}", in_quotes(name));
+}
+
 std::optional<Ranks> ranks_from(const std::optional<RanksSpec>& spec) {
   if (!spec) return std::nullopt;
   return Ranks{std::get<0>(*spec), std::get<1>(*spec),
@@ -58,8 +65,9 @@ std::optional<Ranks> ranks_from(const std::optional<RanksSpec>& spec) {
 /// memory is looked up afresh for each call, since torch may replace it at any time.
 class Optimizer {
  public:
-  Optimizer(const Paths& path, const Size& memory, bool durable, unsigned keep,
-            std::optional<unsigned> keep_named, const std::string& backend, const std::filesystem::path& trace, const RuleSpec& rule,
+  Optimizer(const Paths& path, const Size& memory, bool durable, const std::string& state,
+            unsigned keep, std::optional<unsigned> keep_named, const std::string& backend,
+            const std::filesystem::path& trace, const RuleSpec& rule,
             const std::optional<RanksSpec>& ranks)
       : swapper_(without_gil([&, agreed = ranks_from(ranks)] {
           return OptimizerSwapper({.paths = listed(path),
@@ -67,7 +75,8 @@ class Optimizer {
                                    .durable = durable,
                                    .keep = {keep, keep_named.value_or(Retention().named)},
                                    .ranks = agreed,
-                                   .io = {.backend = backend, .trace = trace}},
+                                   .io = {.backend = backend, .trace = trace},
+                                   .state = state_named(state)},
                                   rule_from(rule));
         })) {}
 
@@ -89,9 +98,11 @@ class Optimizer {
   }
 
   std::size_t add(const std::optional<std::string>& id, nb::handle holder, std::size_t group,
-                  const std::string& gradient_type) {
+                  const std::string& gradient_type,
+                  const std::optional<std::pair<Shape, std::uint64_t>>& slice) {
     const TensorView view = weights_of(holder, id.value_or("a parameter")).view;
-    const ParameterOptions options{group, dtype_named(gradient_type)};
+    ParameterOptions options{group, dtype_named(gradient_type)};
+    if (slice) options.slice = {slice->first, slice->second};
     return exclusively([&](OptimizerSwapper& swapper) {
       return follow(id ? swapper.add(*id, view, options) : swapper.add(view, options), holder,
                     view);
@@ -119,23 +130,62 @@ class Optimizer {
   /// Returns the step's result, and the tensors that had a gradient.
   std::tuple<bool, double, std::string, Tensors> step(
       const std::vector<RuleSpec>& rules, std::optional<double> max_grad_norm, double loss_scale,
-      const std::function<double(double)>& sum_over_ranks) {
-    const StepOptions options{
-        .max_grad_norm = max_grad_norm, .loss_scale = loss_scale, .sum_over_ranks = sum_over_ranks};
+      bool overlap, const std::function<double(double)>& sum_over_ranks) {
+    const StepOptions options{.max_grad_norm = max_grad_norm,
+                              .loss_scale = loss_scale,
+                              .sum_over_ranks = sum_over_ranks,
+                              .overlap = overlap};
     return exclusively([&](OptimizerSwapper& swapper) {
-      for (std::size_t group = 0; group < rules.size(); ++group)
-        swapper.rule_of(group) = rule_from(rules[group]);
-      Loans lent;
-      lent.gradients.reserve(slots_.size());
+      set_rules(rules);
+      nb::list lenders;
       try {
-        follow_weights(&lent);
+        follow_weights(&lenders);
         const StepResult result = without_gil([&] { return swapper.step(options); });
+        step_is_open_ = false;
+        if (!overlap) end_loans();
         return std::tuple(result.applied, result.grad_norm, result.non_finite_id,
-                          Tensors(std::move(lent.parameters)));
+                          Tensors(std::move(lenders)));
       } catch (...) {
-        swapper.clear_gradients();  // They are about to be let go.
+        abandon_step();
         throw;
       }
+    });
+  }
+
+  /// The first of a step brings the rules.
+  void start_update(std::size_t index, const std::optional<std::vector<RuleSpec>>& rules) {
+    exclusively([&](OptimizerSwapper& swapper) {
+      if (rules) set_rules(*rules);
+      Scratch scratch;
+      try {
+        follow_slot(slots_.at(index), true, scratch);
+        without_gil([&] { swapper.start_update(id_of(index)); });
+      } catch (...) {
+        abandon_step();
+        throw;
+      }
+      step_is_open_ = true;
+    });
+  }
+
+  void wait_for(std::size_t index) {
+    exclusively([&](OptimizerSwapper& swapper) {
+      without_gil([&] { swapper.wait_for(id_of(index)); });
+      if (!step_is_open_) slots_[index].loan.reset();
+    });
+  }
+
+  void wait_except(std::vector<std::size_t> spared) {
+    std::ranges::sort(spared);
+    for (std::size_t index = 0; index < slots_.size(); ++index) {
+      if (slots_[index].loan && !std::ranges::binary_search(spared, index)) wait_for(index);
+    }
+  }
+
+  void wait() {
+    exclusively([&](OptimizerSwapper& swapper) {
+      without_gil([&] { swapper.wait(); });
+      if (!step_is_open_) end_loans();
     });
   }
 
@@ -158,7 +208,7 @@ class Optimizer {
 
   void close() {
     exclusively([this](OptimizerSwapper& swapper) {
-      slots_.clear();
+      const std::vector<Slot> in_use_until_closed = std::exchange(slots_, {});
       without_gil([&] { swapper.close(); });
     });
   }
@@ -172,12 +222,31 @@ class Optimizer {
     DType dtype;
     int gpu;
     std::uint64_t count;
+    nb::object
+        loan{};  // Its gradient. Meanwhile its memory stays put, and its holder may be hidden.
   };
 
-  struct Loans {
-    std::vector<nb::object> gradients;
-    nb::list parameters;
+  /// Kept from one slot to the next, so that the shapes' memory is used again.
+  struct Scratch {
+    Array array;
+    ConstTensorView gradient;
+    nb::object grad_name = nb::steal(PyUnicode_InternFromString("grad"));
   };
+
+  void set_rules(const std::vector<RuleSpec>& rules) {
+    for (std::size_t group = 0; group < rules.size(); ++group)
+      swapper_.rule_of(group) = rule_from(rules[group]);
+  }
+
+  /// The gradients are about to be let go. A step that is half applied cannot be taken again.
+  void abandon_step() {
+    without_gil([this] { step_is_open_ ? swapper_.close() : swapper_.clear_gradients(); });
+    end_loans();
+  }
+
+  void end_loans() {
+    for (Slot& slot : slots_) slot.loan.reset();
+  }
 
   static bool is_tensor(nb::handle holder) { return nb::hasattr(holder, "__dlpack__"); }
 
@@ -194,38 +263,54 @@ class Optimizer {
     return slots_.size() - 1;
   }
 
-  /// With `lent`, it also lends the gradients, in the same visit to each object.
-  void follow_weights(Loans* lent = nullptr) {
-    const nb::object grad_name = nb::steal(PyUnicode_InternFromString("grad"));
-    Array array;
-    const TensorView& view = array.view;
-    ConstTensorView lent_view;
+  /// With `lenders`, it also lends the gradients, in the same visit to each object.
+  void follow_weights(nb::list* lenders = nullptr) {
+    Scratch scratch;
     for (Slot& slot : slots_) {
-      store::concerning(slot.id.text(), [&] {
-        import_array(slot.is_tensor ? slot.holder : slot.holder.attr("data"), Use::target, array);
-        if (view.data != slot.data || view.dtype != slot.dtype || view.place.gpu != slot.gpu ||
-            view.count() != slot.count) {
-          swapper_.move_weights(slot.id, view);
-          slot.data = view.data;
-          slot.gpu = view.place.gpu;
-        }
-        const nb::object gradient = lent != nullptr ? slot.holder.attr(grad_name) : nb::none();
-        if (gradient.is_none()) return;
-        import_array(gradient, Use::source, array);
-        // Field by field, so that the shape's memory is used again.
-        std::tie(lent_view.data, lent_view.dtype, lent_view.shape, lent_view.place) =
-            std::tie(view.data, view.dtype, view.shape, view.place);
-        swapper_.set_gradient(slot.id, lent_view);
-        lent->gradients.push_back(std::move(array.owner));
-        if (slot.is_tensor) lent->parameters.append(slot.holder);
-      });
+      if (slot.loan) continue;
+      follow_slot(slot, lenders != nullptr, scratch);
+      if (slot.loan && slot.is_tensor) lenders->append(slot.holder);
     }
   }
 
-  OptimizerSwapper swapper_;
-  std::mutex mutex_;
+  void follow_slot(Slot& slot, bool lends, Scratch& scratch) {
+    const TensorView& view = scratch.array.view;
+    store::concerning(slot.id.text(), [&] {
+      import_array(slot.is_tensor ? slot.holder : slot.holder.attr("data"), Use::target,
+                   scratch.array);
+      if (view.data != slot.data || view.dtype != slot.dtype || view.place.gpu != slot.gpu ||
+          view.count() != slot.count) {
+        swapper_.move_weights(slot.id, view);
+        slot.data = view.data;
+        slot.gpu = view.place.gpu;
+      }
+      const nb::object gradient = lends ? slot.holder.attr(scratch.grad_name) : nb::none();
+      if (gradient.is_none()) return;
+      import_array(gradient, Use::source, scratch.array);
+      ConstTensorView& lent = scratch.gradient;
+      std::tie(lent.data, lent.dtype, lent.shape, lent.place) =
+          std::tie(view.data, view.dtype, view.shape, view.place);
+      swapper_.set_gradient(slot.id, lent);
+      slot.loan = std::move(scratch.array.owner);
+    });
+  }
+
   std::vector<Slot> slots_;
+  OptimizerSwapper swapper_;  // Goes first, as it may still be using their memory.
+  std::mutex mutex_;
+  bool step_is_open_ = false;
 };
+
+void bind_overlap(nb::class_<Optimizer>& optimizer) {
+  optimizer.def("start_update", &Optimizer::start_update, "slot"_a, "rules"_a.none())
+      .def("wait_for", &Optimizer::wait_for)
+      .def("wait_except", &Optimizer::wait_except)
+      .def("wait", &Optimizer::wait)
+      .def("prefetch_state", [](Optimizer& self, std::size_t slot) {
+        self.exclusively(
+            [&](OptimizerSwapper& swapper) { swapper.prefetch_state(self.id_of(slot)); });
+      });
+}
 
 void bind_checkpoints(nb::class_<Optimizer>& optimizer) {
   optimizer
@@ -292,10 +377,11 @@ void bind_state(nb::class_<Optimizer>& optimizer) {
 void bind_optimizer(nb::module_& module) {
   nb::class_<Optimizer> optimizer(module, "Optimizer");
   optimizer
-      .def(nb::init<const Paths&, const Size&, bool, unsigned, std::optional<unsigned>,
-                    const std::string&, const std::filesystem::path&, const RuleSpec&, const std::optional<RanksSpec>&>(),
-           "path"_a, "memory"_a, "durable"_a, "keep"_a, "keep_named"_a.none(), "backend"_a, "trace"_a,
-           "rule"_a, "ranks"_a.none())
+      .def(nb::init<const Paths&, const Size&, bool, const std::string&, unsigned,
+                    std::optional<unsigned>, const std::string&, const std::filesystem::path&,
+                    const RuleSpec&, const std::optional<RanksSpec>&>(),
+           "path"_a, "memory"_a, "durable"_a, "state"_a, "keep"_a, "keep_named"_a.none(),
+           "backend"_a, "trace"_a, "rule"_a, "ranks"_a.none())
       .def_static("validate", [](const RuleSpec& rule) { rule_from(rule).validate(); })
       .def("set_group",
            [](Optimizer& self, std::size_t group, const RuleSpec& rule) {
@@ -304,10 +390,11 @@ void bind_optimizer(nb::module_& module) {
                           : void(swapper.add_group(rule_from(rule)));
              });
            })
-      .def("add", &Optimizer::add, "id"_a.none(), "holder"_a, "group"_a, "gradient_type"_a)
+      .def("add", &Optimizer::add, "id"_a.none(), "holder"_a, "group"_a, "gradient_type"_a,
+           "slice"_a.none())
       .def("add_slices", &Optimizer::add_slices, "slices"_a, "group"_a, "rank"_a)
       .def("step", &Optimizer::step, "rules"_a, "max_grad_norm"_a.none(), "loss_scale"_a,
-           "sum_over_ranks"_a)
+           "overlap"_a, "sum_over_ranks"_a)
       .def("stats",
            [](Optimizer& self) {
              return record_of(self.exclusively(std::mem_fn(&OptimizerSwapper::stats)));
@@ -321,6 +408,7 @@ void bind_optimizer(nb::module_& module) {
              return self.exclusively(std::mem_fn(&OptimizerSwapper::directories));
            })
       .def("close", &Optimizer::close);
+  bind_overlap(optimizer);
   bind_checkpoints(optimizer);
   bind_state(optimizer);
 }

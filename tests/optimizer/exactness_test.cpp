@@ -222,19 +222,44 @@ class Schedule {
   void step() {
     std::deque<Memory> lent;
     const bool backwards = one_in(2);
+    const bool early = one_in(4);
     for (std::size_t turn = 0; turn < ram_.size(); ++turn) {
       const std::size_t index = backwards ? ram_.size() - 1 - turn : turn;
-      if (ram_[index].count > 0 && !one_in(5)) deliver(index, one_in(60), lent);
+      if (one_in(8)) swapper_->prefetch_state(registrations_[ram_.size() - 1 - index].id);
+      if (ram_[index].count > 0 && !one_in(5)) deliver(index, !early && one_in(60), lent);
+      if (early && !one_in(6)) swapper_->start_update(registrations_[index].id);
     }
-    const StepOptions options{
-        .max_grad_norm = pick<std::optional<double>>({std::nullopt, 1.0, 1e9}),
-        .loss_scale = pick({1.0, 1.0, 8.0, 3.0})};
-    const StepResult expected = step_in_ram(ram_, rules_, options);
+    StepOptions options{.overlap = one_in(2)};
+    if (!early) {
+      options.max_grad_norm = pick<std::optional<double>>({std::nullopt, 1.0, 1e9});
+      options.loss_scale = pick({1.0, 1.0, 8.0, 3.0});
+    }
     const StepResult result = swapper_->step(options);
+    const bool saves_at_once = options.overlap && one_in(4);
+    if (saves_at_once) swapper_->checkpoint().detach();
+    std::vector<Bytes> seen;
+    for (std::size_t index = 0; index < ram_.size(); ++index) seen.push_back(weights_of(index));
+
+    const StepResult expected = step_in_ram(ram_, rules_, options);
+    if (saves_at_once) saved_ = ram_;
+    RC_ASSERT(std::ranges::equal(seen, ram_, {}, {}, &RamParameter::weights));
     RC_ASSERT(result.applied == expected.applied);
     RC_ASSERT(result.non_finite_id.empty() == result.applied);
-    if (result.applied) RC_ASSERT(result.grad_norm == expected.grad_norm);
+    if (result.applied && !(early && options.overlap))
+      RC_ASSERT(result.grad_norm == expected.grad_norm);
     compare(false);
+  }
+
+  /// Waits for nothing else.
+  Bytes weights_of(std::size_t index) {
+    Registration& one = registrations_[index];
+    if (!one.stored) {
+      swapper_->wait_for(one.id);
+      return one.weights.get();
+    }
+    Memory fetched(pick_place(), Bytes(ram_[index].weights.size()));
+    swapper_->read_weights(one.id, fetched.view(ram_[index].dtype)).wait();
+    return fetched.get();
   }
 
   void edit() {
@@ -262,10 +287,7 @@ class Schedule {
     for (std::size_t index = 0; index < ram_.size(); ++index) {
       const RamParameter& expected = ram_[index];
       Registration& one = registrations_[index];
-      Memory fetched(one.stored ? pick_place() : nullptr, Bytes(expected.weights.size()));
-      if (one.stored) swapper_->read_weights(one.id, fetched.view(expected.dtype)).wait();
-      require(same((one.stored ? fetched : one.weights).get(), expected.weights)
-              << " in the weights of " << one.id);
+      require(same(weights_of(index), expected.weights) << " in the weights of " << one.id);
 
       const SwapInfo info = swapper_->info(one.id);
       RC_ASSERT(info.steps == expected.steps && info.scale == expected.scale);

@@ -118,7 +118,7 @@ def resumes_from_what_all_ranks_have(kind, path):
     for _ in range(2):
         with pytest.raises(swapline.Error, match="rank 1 is missing"):
             open_run(kind, path, resume=True)
-    with pytest.raises(swapline.Error, match="several ranks"):
+    with pytest.raises(swapline.Error, match="rank 1 is missing"):
         open_run(kind, path, resume=True, process_group=False)
 
 

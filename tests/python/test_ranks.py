@@ -5,12 +5,11 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_two_ranks(kind, tmp_path, environment):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+def launch(environment, ranks, script, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [*launcher, *loopback, Path(__file__).with_name("ranks_worker.py"), kind, tmp_path],
+        [*launcher, *loopback, Path(__file__).with_name(script), *map(str, arguments)],
         env={**environment, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
@@ -18,5 +17,15 @@ def test_two_ranks(kind, tmp_path, environment):
         check=False,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("all cases passed") == 2
+    assert done.stdout.count("all cases passed") == ranks
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_two_ranks(kind, tmp_path, environment):
+    launch(environment, 2, "ranks_worker.py", kind, tmp_path)
     assert list(tmp_path.rglob("swapline-scratch-*")) == []
+
+
+def test_a_job_continues_on_another_number_of_ranks(tmp_path, environment):
+    for turn, ranks in enumerate((2, 3, 1)):
+        launch(environment, ranks, "resharding_worker.py", tmp_path, 2 * turn, 2 * turn + 2)

@@ -1,8 +1,9 @@
+import contextlib
 import math
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -13,6 +14,7 @@ from swapline._files import PathLike, Paths, expanded
 from swapline.errors import Error, InvalidArgumentError
 from swapline.optim import _extra
 from swapline.optim._model import Model
+from swapline.optim._overlap import Overlap
 from swapline.optim._peers import Peers
 from swapline.optim._ranks import GroupChoice, Ranks
 from swapline.optim._state import StateMover, StateView
@@ -31,6 +33,7 @@ class SwapOptions(TypedDict):
     memory: NotRequired[int | str]
     max_grad_norm: NotRequired[float | None]
     resume: NotRequired[bool]
+    state: NotRequired[Literal["exact", "compact"]]
     keep: NotRequired[int]
     keep_named: NotRequired[int | None]
     backend: NotRequired[str]
@@ -64,6 +67,7 @@ class SwappedOptimizer(torch.optim.Optimizer):
             expanded(options["path"]),
             options.get("memory", "256MiB"),
             options.get("resume", False),
+            options.get("state", "exact"),
             options.get("keep", 1),
             options.get("keep_named"),
             options.get("backend", "auto"),
@@ -74,6 +78,7 @@ class SwappedOptimizer(torch.optim.Optimizer):
         self._model = Model(self._engine, ranks)
         self._mover = StateMover(self._model)
         self._peers: Peers | None = None
+        self._overlap: Overlap | None = None
         self._finalizer = weakref.finalize(self, self._engine.close)
         try:
             super().__init__(params, defaults)
@@ -111,26 +116,56 @@ class SwappedOptimizer(torch.optim.Optimizer):
             self._finalizer = weakref.finalize(self, self._peers.finish)
         self._initial_settings.append({key: _plain(param_group[key]) for key in self.defaults})
 
+    def _current_rules(self) -> list[RuleSpec]:
+        self._undo_scheduler_start()
+        self._resumed_settings = []
+        self._model.require_same(self.param_groups)
+        return [self._checked_rule(group) for group in self.param_groups]
+
+    def overlap(self, model: torch.nn.Module, *, in_backward: bool = False) -> None:
+        """From now on `step` returns once the norm is known, and each use of a weight waits for it.
+
+        With `in_backward`, each parameter's update begins as soon as its gradient is final.
+        """
+        if self._overlap:
+            raise InvalidArgumentError("overlap has been called already")
+        if in_backward and self.max_grad_norm is not None:
+            raise InvalidArgumentError(
+                "in_backward=True updates before the norm is known, so it cannot clip"
+            )
+        self._overlap = Overlap(model, self._model, self._current_rules, in_backward)
+        if not self._peers:  # Which closes the engine later, and leaves nothing hidden.
+            self._finalizer.detach()
+            self._finalizer = weakref.finalize(self, self._overlap.close)
+
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, a backward pass only adds to the gradients, even with `in_backward`."""
+        return self._overlap.accumulating() if self._overlap else contextlib.nullcontext()
+
+    def wait(self) -> None:
+        """Returns when every weight is up to date."""
+        if self._overlap:
+            self._overlap.wait()
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._undo_scheduler_start()
-        self._resumed_settings = []
-        self._model.require_same(self.param_groups)
-        rules = [self._checked_rule(group) for group in self.param_groups]
+        rules = self._current_rules()
 
         # GradScaler sets these two for the length of its call.
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         loss_scale = 1.0 if scale is None else float(scale)
         veto = math.nan if found_inf is not None and found_inf else 0.0
         model = self._model
-        with model.changing(by_gradients=True):
+        stepping = self._overlap.stepping() if self._overlap else contextlib.nullcontext()
+        with model.changing(by_gradients=True), stepping:
             applied, self.grad_norm, culprit, updated = self._engine.step(
                 rules,
                 self.max_grad_norm,
                 loss_scale,
+                self._overlap is not None,
                 lambda squares: model.ranks.sum(squares + veto) / model.replicas,
             )
             self.step_skipped = not applied
@@ -271,7 +306,7 @@ class SwappedOptimizer(torch.optim.Optimizer):
             )
 
     def stats(self) -> dict[str, Any]:
-        return self._engine.stats()
+        return {**self._engine.stats(), "overlapped": self._overlap.hidden if self._overlap else 0}
 
     def report(self) -> dict[str, Any]:
         """Which backend, direct I/O and pinning are in use, and why not."""
@@ -281,7 +316,7 @@ class SwappedOptimizer(torch.optim.Optimizer):
         """Waits for the last checkpoint, and lets go of the files. It takes no checkpoint."""
         if self._peers:
             self._peers.stop()
-        self._engine.close()
+        (self._overlap or self._engine).close()
 
     def __enter__(self) -> Self:
         return self

@@ -23,7 +23,7 @@ class Model:
         self.entries: dict[torch.Tensor, Entry] = {}  # Twins lead to the same entry.
         self.shared: list[Entry] = []  # Replicated, with their state shared out over the ranks.
         self.replicas = 1  # How many ranks count each gradient in the norm.
-        self._staged: list[Entry] = []
+        self.staged: list[Entry] = []  # Those that the engine cannot follow by itself.
         self._groups: list[list[torch.Tensor]] = []
         self._has_unchecked_replicas = False
         self._staging = threading.RLock()  # Other ranks' requests are served from a thread.
@@ -87,9 +87,11 @@ class Model:
         holder: object = entry.parameter
         if not entry.is_plain():
             holder = part
-            self._staged.append(entry)
+            self.staged.append(entry)
             entry.stage(self.ranks.rank, with_gradient=False)
-        part.slot = self.engine.add(entry.name, holder, group, entry.gradient_type)
+        part.slot = self.engine.add(
+            entry.name, holder, group, entry.gradient_type, entry.as_slice()
+        )
 
     def _add_shared(self, entries: list[Entry], group: int) -> None:
         share_out(entries, self.ranks.count)
@@ -103,7 +105,7 @@ class Model:
         for part, slot in zip(own, slots, strict=True):
             part.slot = slot
         self.shared += entries
-        self._staged += entries
+        self.staged += entries
         self._has_unchecked_replicas = True
 
     def require_same(self, groups: list[dict[str, Any]]) -> None:
@@ -121,11 +123,11 @@ class Model:
         """Lets the engine read the weights."""
         with self._staging:
             try:
-                for entry in self._staged:
+                for entry in self.staged:
                     entry.stage(self.ranks.rank, with_gradient=False)
                 yield
             finally:
-                for entry in self._staged:
+                for entry in self.staged:
                     entry.unstage(changed=False)
 
     @contextmanager
@@ -139,7 +141,7 @@ class Model:
         changed = False
         with interrupts_deferred(), self._staging:
             try:
-                for entry in self._staged:
+                for entry in self.staged:
                     entry.stage(self.ranks.rank, by_gradients)
                 yield
                 self.ranks.spread_weights(
@@ -147,5 +149,5 @@ class Model:
                 )
                 changed = True
             finally:
-                for entry in self._staged:
+                for entry in self.staged:
                     entry.unstage(changed and (not by_gradients or entry.has_gradient()))

@@ -1,11 +1,13 @@
 """How a torch parameter, or this rank's share of it, becomes memory that the engine can follow."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from swapline.errors import InvalidArgumentError
 
@@ -54,6 +56,19 @@ class Entry:
     def gradient_type(self) -> str:
         dtype = getattr(self.parameter, "grad_dtype", None) or self.parameter.dtype
         return TRAINABLE_TYPES.get(dtype, "bf16")
+
+    def as_slice(self) -> tuple[Sequence[int], int] | None:
+        """The whole shape and this rank's first element, for a tensor that is sharded by rows."""
+        whole = self.parameter
+        if not isinstance(whole, DTensor) or not all(
+            one.is_replicate() or (type(one) is Shard and one.dim == 0) for one in whole.placements
+        ):
+            return None
+        _, offsets = compute_local_shape_and_global_offset(
+            whole.shape, whole.device_mesh, whole.placements
+        )
+        has_rows = whole.ndim > 0 and local(whole).numel() > 0
+        return whole.shape, offsets[0] * math.prod(whole.shape[1:]) if has_rows else 0
 
     def is_plain(self) -> bool:
         """Whether the engine can follow the parameter itself, with no work in Python."""
