@@ -1,0 +1,98 @@
+"""Models whose passes compute for real, wait as a GPU's host would, or take no time."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class Pace:
+    """How this process's models run. With no tokens, they only wait."""
+
+    tokens = 0
+    seconds_a_weight = 0.0  # In the forward pass. The backward pass takes twice that.
+    noise = torch.empty(0)
+
+
+class _Waiting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, work: int, value: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        ctx.work, ctx.shapes = work, [weight.shape for weight in weights]
+        time.sleep(work * Pace.seconds_a_weight)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        time.sleep(2 * ctx.work * Pace.seconds_a_weight)
+        gradients = [Pace.noise[: shape.numel()].view(shape).clone() for shape in ctx.shapes]
+        return None, incoming, *gradients
+
+
+def _wait(work: int, value: torch.Tensor, module: nn.Module) -> torch.Tensor:
+    result: torch.Tensor = _Waiting.apply(work, value, *module.parameters())
+    return result
+
+
+class Dense(nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not Pace.tokens:
+            return _wait(self.in_features * self.out_features, input, self)
+        # There is no attention: a wider input is simply cut.
+        return super().forward(input[..., : self.in_features])
+
+
+class Norm(nn.LayerNorm):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return super().forward(input) if Pace.tokens else _wait(0, input, self)
+
+
+class Embedding(nn.Embedding):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not Pace.tokens:
+            return _wait(0, input, self)
+        return functional.embedding(
+            torch.arange(Pace.tokens) * 7 % self.num_embeddings, self.weight
+        )
+
+
+def _transformer(count: int) -> Iterator[nn.Module]:
+    blocks = max(2, round(count ** (1 / 3) / 45))
+    width = 64
+    while (12 * blocks + 16) * width**2 < count:
+        width += 16
+    embedding, head = Embedding(16 * width, width), Dense(width, 16 * width, bias=False)
+    head.weight = embedding.weight
+    yield embedding
+    for _ in range(blocks):
+        yield from (Norm(width), Dense(width, 3 * width), Dense(width, width))
+        yield from (Norm(width), Dense(width, 4 * width), Dense(4 * width, width))
+    yield head
+
+
+def _uniform(count: int) -> Iterator[nn.Module]:
+    layers = 12
+    width = int((count / layers) ** 0.5) + 1
+    return (Dense(width, width, bias=False) for _ in range(layers))
+
+
+def build(shape: str, count: int, dtype: torch.dtype = torch.bfloat16) -> nn.Sequential:
+    """At least `count` parameters, with the same random values every time."""
+    torch.manual_seed(0)
+    torch.set_default_dtype(dtype)
+    with torch.device("meta"):
+        model = nn.Sequential(*(_transformer if shape == "transformer" else _uniform)(count))
+    torch.set_default_dtype(torch.float32)
+    largest = max(parameter.numel() for parameter in model.parameters())
+    Pace.noise = torch.empty(largest, dtype=dtype).uniform_(-0.03, 0.03)
+    for parameter in model.parameters():
+        values = Pace.noise[: parameter.numel()].view(parameter.shape).clone()
+        torch.utils.swap_tensors(parameter, nn.Parameter(values))
+    return model
+
+
+def loss_of(model: Any) -> torch.Tensor:
+    output: torch.Tensor = model(torch.zeros(1, dtype=Pace.noise.dtype))
+    return output.square().mean()
