@@ -11,7 +11,7 @@ namespace {
 constexpr const char* section_name = "ranks";
 
 Paths subdirectories(Paths job, unsigned rank) {
-  for (std::filesystem::path& path : job) path /= fmt::format("rank-{}", rank);
+  for (std::filesystem::path& path : job) path /= rank_directory(rank);
   return job;
 }
 
@@ -29,6 +29,8 @@ std::pair<CheckpointKey, std::uint64_t> key_and_owner(const store::Manifest& man
 unsigned rank_count_of(const store::Manifest& manifest) {
   return key_and_owner(manifest).first.rank_count;
 }
+
+unsigned owner_of(const store::Manifest& manifest) { return key_and_owner(manifest).second; }
 
 CheckpointKey key_of(const store::Manifest& manifest, unsigned rank) {
   const auto [key, owner] = key_and_owner(manifest);
@@ -48,6 +50,8 @@ bool holds_store(const Paths& paths) {
   return std::ranges::any_of(
       paths, [](const auto& path) { return store::file_exists(path / store::data_name); });
 }
+
+std::string rank_directory(unsigned rank) { return fmt::format("rank-{}", rank); }
 
 Paths paths_of_rank(const Paths& job, unsigned rank) {
   Paths own = subdirectories(job, rank);

@@ -22,9 +22,11 @@ struct CheckpointKey {
 /// Throws if the manifest is another rank's. One that a lone process wrote is rank 0's, of 1.
 CheckpointKey key_of(const store::Manifest& manifest, unsigned rank);
 unsigned rank_count_of(const store::Manifest& manifest);
+unsigned owner_of(const store::Manifest& manifest);
 void add_key(store::Manifest& manifest, const CheckpointKey& key, unsigned rank);
 
 bool holds_store(const Paths& paths);
+std::string rank_directory(unsigned rank);
 /// The subdirectories rank-N, or `job` itself for rank 0 of a job that began as a lone process.
 Paths paths_of_rank(const Paths& job, unsigned rank);
 /// Whether there are stores in subdirectories.

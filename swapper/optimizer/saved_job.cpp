@@ -1,12 +1,72 @@
 #include "swapper/optimizer/saved_job.hpp"
 
+#include <fmt/format.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <thread>
 
 #include "aio/fail.hpp"
 #include "swapper/optimizer/whole_names.hpp"
+#include "swapper/store/drive_set.hpp"
 #include "swapper/store/tensor_store.hpp"
 
 namespace swapline::optimizer {
+namespace {
+
+bool has_parts(const Layout& layout) {
+  return std::ranges::any_of(layout.parameters,
+                             [](const Parameter& one) { return one.count < count_of(one.shape); });
+}
+
+unsigned newest_rank_count(aio::Engine& engine, const std::filesystem::path& home) {
+  const std::optional<store::Manifest> newest = store::newest_readable_manifest(engine, home, true);
+  return newest ? rank_count_of(*newest) : 0;
+}
+
+/// The subdirectories whose names begin with `prefix`, and that are a store's first drive.
+Paths stores_below(const std::filesystem::path& folder, std::string_view prefix) {
+  Paths found;
+  for (const std::filesystem::directory_entry& entry : store::list_directory(folder)) {
+    std::error_code gone;
+    if (entry.path().filename().native().starts_with(prefix) && entry.is_directory(gone) &&
+        ::access(entry.path().c_str(), R_OK | X_OK) == 0 &&
+        !store::list_manifests(entry.path()).empty()) {
+      found.push_back(entry.path());
+    }
+  }
+  std::ranges::sort(found);
+  return found;
+}
+
+[[noreturn]] void fail_choice(ErrorCode code, const std::filesystem::path& folder,
+                              std::string problem, const Paths& stores) {
+  for (const std::filesystem::path& store : stores) {
+    problem +=
+        fmt::format("\n  {}{}", in_quotes(store.native()), is_running(store) ? " (running)" : "");
+  }
+  throw file_error(code, folder, problem);
+}
+
+}  // namespace
+
+Paths find_job(const Paths& given) {
+  Paths paths = store::checked_paths(given);
+  const std::filesystem::path& folder = paths.front();
+  if (std::error_code absent; !std::filesystem::is_directory(folder, absent)) return paths;
+  if (holds_store(paths_of_rank(paths, 0))) return paths;
+  if (const Paths ranks = stores_below(folder, "rank-"); !ranks.empty()) {
+    if (ranks.front().filename() == rank_directory(0)) return paths;
+    fail_choice(ErrorCode::missing_file, folder,
+                "lacks the store of rank 0; these can be named one by one:", ranks);
+  }
+  const Paths scratch = stores_below(folder, "swapline-scratch-");
+  if (scratch.size() > 1) {
+    fail_choice(ErrorCode::invalid_argument, folder,
+                "holds several scratch stores; name one:", scratch);
+  }
+  return scratch.empty() ? paths : scratch;
+}
 
 SavedJob::SavedJob(aio::Engine& engine, const Paths& job, const ManifestChoice& choice,
                    Scope scope) {
@@ -14,10 +74,39 @@ SavedJob::SavedJob(aio::Engine& engine, const Paths& job, const ManifestChoice& 
     ranks.emplace_back(engine, job, choice);
   } else if (choice.checkpoint || choice.key) {
     open_ranks(engine, job, choice);
-  } else {
+  } else if (choice.prefers_checkpoint || !open_running(engine, job)) {
     open_newest(engine, job);
   }
-  if (scope == Scope::wholes || ranks.size() > 1) join_slices();
+  if (scope == Scope::wholes || ranks.size() > 1 ||
+      (scope == Scope::portable && !has_parts(ranks.front().optimizer.layout))) {
+    join_slices();
+  }
+}
+
+/// Ranks publish each step at nearly the same time, so a few tries find all of them at one.
+bool SavedJob::open_running(aio::Engine& engine, const Paths& job) {
+  constexpr int most_attempts = 10;
+  for (int attempt = 0; attempt < most_attempts; ++attempt) {
+    ranks.clear();
+    for (unsigned rank = 0; holds_store(paths_of_rank(job, rank)); ++rank) {
+      const Paths own = paths_of_rank(job, rank);
+      const std::filesystem::path home = store::Drives(engine, own, store::Access::read).home();
+      if (!is_running(home)) break;
+      ranks.emplace_back(engine, own, ManifestChoice{});
+    }
+    if (ranks.empty() || ranks.front().kind != store::ManifestKind::live) return false;
+    // An unsynced manifest does not say how many ranks there are, but the checkpoints do.
+    const std::filesystem::path home = ranks.front().drives.home();
+    if (ranks.size() != newest_rank_count(engine, home)) return false;
+    if (std::ranges::all_of(ranks, [&](const SavedStore& rank) {
+          return rank.manifest.info.step == ranks.front().manifest.info.step &&
+                 rank.kind == store::ManifestKind::live;
+        })) {
+      return true;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  return false;
 }
 
 void SavedJob::open_ranks(aio::Engine& engine, const Paths& job, const ManifestChoice& choice) {
@@ -60,9 +149,11 @@ void SavedJob::join_slices() {
     }
   }
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
-    for (const auto& tensor : ranks[rank].manifest.tensors) {
-      const std::string name = (ranks.size() > 1 ? rank_prefix(rank) : "") + tensor->id;
-      if (!index_.contains(name)) add_holder(name, info_of(*tensor), rank);
+    for (const store::TensorRecord* tensor : ranks[rank].sorted_tensors()) {
+      SwapInfo info = ranks[rank].info_of(*tensor);
+      std::string name = (ranks.size() > 1 ? rank_prefix(rank) : "") + info.id;
+      while (index_.contains(name)) name.insert(0, "tensors/");
+      add_holder(name, std::move(info), rank);
     }
   }
   for (Whole& whole : wholes_) std::ranges::stable_sort(whole.holders, {}, &Holder::first);
@@ -112,22 +203,53 @@ SwapInfo SavedJob::info(const std::string& id) const {
   return joined_ ? find(id).info : ranks.front().info(id);
 }
 
-std::vector<SwapInfo> SavedJob::list() const {
-  std::vector<SwapInfo> all;
-  for (const Whole& whole : wholes_) all.push_back(whole.info);
-  if (joined_) return all;
+void SavedJob::for_each(const std::function<void(const SwapInfo&)>& visit) const {
+  for (const Whole& whole : wholes_) visit(whole.info);
+  if (joined_) return;
   const SavedStore& only = ranks.front();
   const Layout& layout = only.optimizer.layout;
-  all.reserve(layout.parameters.size() + only.manifest.tensors.size());
+  std::string_view partition;
   for (const Parameter& parameter : layout.parameters) {
     if (parameter.partition.empty()) {
-      all.push_back(layout.info_of(parameter));
-    } else if (all.empty() || all.back().id != parameter.partition) {
-      all.push_back(layout.info(parameter.partition));
+      visit(layout.info_of(parameter));
+    } else if (std::exchange(partition, parameter.partition) != parameter.partition) {
+      visit(layout.info(parameter.partition));
     }
   }
-  for (const auto& tensor : only.manifest.tensors) all.push_back(info_of(*tensor));
+  for (const store::TensorRecord* tensor : only.sorted_tensors()) visit(only.info_of(*tensor));
+}
+
+std::vector<SwapInfo> SavedJob::list() const {
+  std::vector<SwapInfo> all;
+  for_each([&](const SwapInfo& info) { all.push_back(info); });
   return all;
+}
+
+StoreSummary SavedJob::summary() const {
+  const SavedStore& first = ranks.front();
+  StoreSummary summary{.format_version = first.manifest.version,
+                       .manifest = first.manifest.info,
+                       .is_checkpoint = first.kind == store::ManifestKind::checkpoint,
+                       .has_writer = first.has_writer,
+                       .ranks = std::max<unsigned>(rank_count_of(first.manifest), ranks.size())};
+  for (const Group& group : first.optimizer.layout.groups) summary.rules.push_back(group.rule);
+  for (const SavedStore& rank : ranks) {
+    const std::deque<Tile>& tiles = rank.optimizer.layout.tiles;
+    summary.tiles += tiles.size();
+    summary.stale_tiles +=
+        std::ranges::count_if(tiles, [](const Tile& tile) { return tile.state.dirty; });
+    summary.lifetime_bytes_written += rank.manifest.lifetime_bytes_written;
+    summary.extra_bytes += rank.manifest.extra.size();
+    const std::size_t base = summary.drives.size();
+    for (std::size_t drive = 0; drive < rank.drives.count(); ++drive) {
+      const aio::File& file = rank.drives.file(drive);
+      summary.drives.push_back({file.path().parent_path(), file.size()});
+    }
+    for (const store::ExtentRef& extent : rank.manifest.all_extents()) {
+      summary.drives[base + extent->drive].used_bytes += extent->size;
+    }
+  }
+  return summary;
 }
 
 bool SavedJob::any_tile(const std::string& id,

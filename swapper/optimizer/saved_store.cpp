@@ -15,15 +15,15 @@ namespace {
 using store::ManifestFile;
 using store::ManifestKind;
 
-bool is_running(const std::filesystem::path& home) {
-  const auto lock = home / store::lock_name;
-  return store::file_exists(lock) && !aio::File(lock, O_RDONLY).lock(aio::LockKind::shared);
-}
+constexpr std::string_view shadowed_prefix = "tensors/";
 
-ManifestFile newest_manifest(const std::filesystem::path& home, bool running) {
+ManifestFile newest_manifest(const std::filesystem::path& home, bool running,
+                             bool prefers_checkpoint) {
   std::vector<ManifestFile> files = store::list_manifests(home);
-  const bool only_checkpoints =
-      !running && std::ranges::count(files, ManifestKind::checkpoint, &ManifestFile::kind) > 0;
+  const bool only_checkpoints = std::ranges::any_of(files, [&](const ManifestFile& file) {
+    return file.kind == ManifestKind::checkpoint &&
+           (!running || (prefers_checkpoint && file.number > 0));
+  });
   std::erase_if(files, [&](const ManifestFile& file) {
     return file.kind == ManifestKind::retired ||
            (only_checkpoints && file.kind == ManifestKind::live);
@@ -31,13 +31,6 @@ ManifestFile newest_manifest(const std::filesystem::path& home, bool running) {
   if (files.empty())
     throw file_error(ErrorCode::missing_file, home, "holds a store's data, but no manifest");
   return files.back();
-}
-
-std::string describe(const ManifestChoice& choice) {
-  if (choice.key) return "that the other ranks have";
-  if (const auto* name = std::get_if<std::string>(&*choice.checkpoint))
-    return "named " + in_quotes(*name);
-  return fmt::format("number {}", std::get<std::uint64_t>(*choice.checkpoint));
 }
 
 void add_pieces(std::vector<store::Piece>& pieces, const store::TensorRecord& tensor,
@@ -58,11 +51,20 @@ void add_pieces(std::vector<store::Piece>& pieces, const store::TensorRecord& te
 
 }  // namespace
 
-SwapInfo info_of(const store::TensorRecord& tensor) {
-  return {.id = tensor.id,
-          .dtype = tensor.dtype,
-          .shape = tensor.shape,
-          .count = count_of(tensor.shape)};
+bool is_running(const std::filesystem::path& home) {
+  const auto lock = home / store::lock_name;
+  return store::file_exists(lock) && !aio::File(lock, O_RDONLY).lock(aio::LockKind::shared);
+}
+
+std::string describe(const ManifestChoice& choice) {
+  if (choice.key) return "that the other ranks have";
+  if (const auto* name = std::get_if<std::string>(&*choice.checkpoint))
+    return "named " + in_quotes(*name);
+  return fmt::format("number {}", std::get<std::uint64_t>(*choice.checkpoint));
+}
+
+std::string id_of(const store::TensorRecord& tensor, const Layout& layout) {
+  return layout.contains(tensor.id) ? std::string(shadowed_prefix) + tensor.id : tensor.id;
 }
 
 std::vector<ManifestFile> list_checkpoints(const std::filesystem::path& home) {
@@ -91,11 +93,11 @@ SavedStore::SavedStore(aio::Engine& shared, const Paths& paths, const ManifestCh
     }
   }
   optimizer = read_section(manifest);
-  std::ranges::sort(manifest.tensors, {}, &store::TensorRecord::id);
 }
 
 void SavedStore::choose(const ManifestChoice& choice) {
-  if (!choice.checkpoint && !choice.key) return pin(newest_manifest(drives.home(), has_writer));
+  if (!choice.checkpoint && !choice.key)
+    return pin(newest_manifest(drives.home(), has_writer, choice.prefers_checkpoint));
   const bool by_number =
       choice.checkpoint && std::holds_alternative<std::uint64_t>(*choice.checkpoint);
   std::exception_ptr damage;
@@ -124,11 +126,36 @@ void SavedStore::pin(const ManifestFile& file) {
   }
   kind = file.kind;
   manifest = drives.read_manifest(opened, store::unowned_extent);
+  if (manifest.info.number != file.number)
+    throw file_error(ErrorCode::corrupt, opened.path(), "has been renamed");
 }
 
 const store::TensorRecord* SavedStore::find_tensor(const std::string& id) const {
-  const auto found = std::ranges::lower_bound(manifest.tensors, id, {}, &store::TensorRecord::id);
-  return found != manifest.tensors.end() && (*found)->id == id ? found->get() : nullptr;
+  if (tensor_index_.empty()) {
+    tensor_index_.reserve(manifest.tensors.size());
+    for (const auto& tensor : manifest.tensors) tensor_index_.emplace(tensor->id, tensor.get());
+  }
+  auto found = tensor_index_.find(id);
+  if (found == tensor_index_.end() && id.starts_with(shadowed_prefix) &&
+      optimizer.layout.contains(id.substr(shadowed_prefix.size()))) {
+    found = tensor_index_.find(std::string_view(id).substr(shadowed_prefix.size()));
+  }
+  return found != tensor_index_.end() ? found->second : nullptr;
+}
+
+std::vector<const store::TensorRecord*> SavedStore::sorted_tensors() const {
+  std::vector<const store::TensorRecord*> sorted;
+  sorted.reserve(manifest.tensors.size());
+  for (const auto& tensor : manifest.tensors) sorted.push_back(tensor.get());
+  std::ranges::sort(sorted, {}, &store::TensorRecord::id);
+  return sorted;
+}
+
+SwapInfo SavedStore::info_of(const store::TensorRecord& tensor) const {
+  return {.id = id_of(tensor, optimizer.layout),
+          .dtype = tensor.dtype,
+          .shape = tensor.shape,
+          .count = count_of(tensor.shape)};
 }
 
 SwapInfo SavedStore::info(const std::string& id) const {
@@ -168,7 +195,6 @@ void SavedStore::read(std::span<const FieldRead> items) {
       if (!item.out.place.on_host())
         fail(ErrorCode::invalid_argument, "a reader fills host memory only");
       engine.devices.check_memory(item.out.place, item.out.data, item.out.bytes());
-      // A tensor may have the ID of a parameter, which then comes first.
       if (const auto* tensor = layout.contains(id) ? nullptr : find_tensor(id))
         return add_pieces(pieces, *tensor, item);
       for (Touch touch : layout.locate(layout.find(id), item.first, item.out.count())) {

@@ -35,6 +35,15 @@ struct Arrays {
 
 }  // namespace
 
+bool lacks_weights(const SavedStore& store, const Tile& tile, const std::string& field) {
+  return !store.has_weights(tile) && needs_of(tile, field).weights;
+}
+
+bool lacks_rule(const SavedStore& store, const Tile& tile, const std::string& field) {
+  return !tile.log.empty() && store.optimizer.layout.groups[tile.format.group].kernel == nullptr &&
+         needs_of(tile, field).state;
+}
+
 void check_request(const SavedStore& store, const Touch& touch, const FieldRead& item) {
   const Layout& layout = store.optimizer.layout;
   const Tile& tile = *touch.segment.tile;
@@ -43,20 +52,19 @@ void check_request(const SavedStore& store, const Touch& touch, const FieldRead&
   if (!is_weights) layout.array_of(touch, item.field);
   store::checked_range(is_weights ? parameter.dtype : DType::f32, parameter.count, item.out.dtype,
                        touch.segment->first + touch.skip, touch.count);
-  const Needs needs = needs_of(tile, item.field);
-  if (needs.weights && !store.has_weights(tile)) {
+  if (lacks_weights(store, tile, item.field)) {
     fail(ErrorCode::unavailable,
          "its weights are in the writer's memory; read a checkpoint instead");
   }
-  if (const Group& group = layout.groups[parameter.group];
-      needs.state && !tile.log.empty() && group.kernel == nullptr) {
+  if (lacks_rule(store, tile, item.field) && !store.skips_foreign_logs) {
     fail(ErrorCode::unavailable, "only a program that has the rule {} can replay its log",
-         in_quotes(group.rule));
+         in_quotes(layout.groups[parameter.group].rule));
   }
   if (const std::size_t size = Arrays(tile, {true, true}).end;
       size > store.engine.pool.staging_size()) {
-    fail(ErrorCode::budget_too_small, "reading one of its tiles takes {} of memory",
-         format_size(size));
+    fail(ErrorCode::budget_too_small,
+         "reading one of its tiles takes {}, but the memory budget leaves {} for that",
+         format_size(size), format_size(store.engine.pool.staging_size()));
   }
 }
 
@@ -88,8 +96,10 @@ aio::Task read_saved_tile(SavedStore& store, const std::vector<Touch>& touches,
   }
   co_await join;
 
+  const Group& group = layout.groups[tile.format.group];
+  if (group.kernel == nullptr) logs.clear();
   std::optional<TileArithmetic> arithmetic;
-  if (needs.state) arithmetic.emplace(tile, layout.groups[tile.format.group], staging.data(), logs);
+  if (needs.state) arithmetic.emplace(tile, group, staging.data(), logs);
   std::vector<bool> is_current(tile.segments.size());
   for (const Touch& touch : touches) {
     const FieldRead& item = items[touch.tag];

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "aio/fail.hpp"
+#include "swapper/store/checksum.hpp"
 #include "swapper/store/directory.hpp"
 #include "swapper/store/encoding.hpp"
 
@@ -143,6 +144,13 @@ Manifest read_manifest_file(aio::Engine& engine, const aio::File& file, const Ad
     throw file_error(ErrorCode::corrupt, file.path(), "is larger than any manifest");
   }
   return decode_manifest(read_start(engine, file, size), file.path(), adopt);
+}
+
+bool ends_in_its_checksum(aio::Engine& engine, const aio::File& manifest) {
+  const std::string bytes = read_start(engine, manifest, manifest.size());
+  const std::size_t covered = bytes.size() - sizeof(std::uint64_t);
+  return Decoder(bytes.substr(covered), manifest.path()).fixed<std::uint64_t>() ==
+         checksum_of(bytes.data(), covered);
 }
 
 std::optional<Manifest> newest_readable_manifest(aio::Engine& engine, const fs::path& home,

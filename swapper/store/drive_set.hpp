@@ -21,6 +21,8 @@ DriveSet identify_drives(aio::Engine& engine, std::vector<std::filesystem::path>
 
 /// Reads a manifest without asking which store it belongs to.
 Manifest read_manifest_file(aio::Engine& engine, const aio::File& file, const AdoptExtent& adopt);
+/// True of a whole manifest of any version.
+bool ends_in_its_checksum(aio::Engine& engine, const aio::File& manifest);
 std::optional<Manifest> newest_readable_manifest(aio::Engine& engine,
                                                  const std::filesystem::path& home,
                                                  bool only_checkpoints);

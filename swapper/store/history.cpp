@@ -9,8 +9,7 @@
 
 #include "aio/fail.hpp"
 #include "swapline/swap_id.hpp"
-#include "swapper/store/checksum.hpp"
-#include "swapper/store/encoding.hpp"
+#include "swapper/store/drive_set.hpp"
 
 namespace swapline::store {
 namespace {
@@ -33,14 +32,6 @@ bool remove_unless_pinned(aio::Engine& engine, const std::filesystem::path& path
   if (!file.lock(aio::LockKind::exclusive)) return false;
   remove_file(engine, path);
   return true;
-}
-
-/// True of a whole manifest of any version.
-bool ends_in_its_checksum(aio::Engine& engine, const aio::File& manifest) {
-  const std::string bytes = read_start(engine, manifest, manifest.size());
-  const std::size_t covered = bytes.size() - sizeof(std::uint64_t);
-  return Decoder(bytes.substr(covered), manifest.path()).fixed<std::uint64_t>() ==
-         checksum_of(bytes.data(), covered);
 }
 
 }  // namespace
@@ -282,7 +273,8 @@ void History::retire_doomed(bool checkpoints_too) {
     // Newest first, so that a crash during a rollback leaves an unbroken past.
     for (auto entry = entries_.begin(); entry != entries_.end();) {
       const auto current = entry++;
-      if (current->doomed && (checkpoints_too || current->file.kind != ManifestKind::checkpoint)) doomed.splice(doomed.begin(), entries_, current);
+      if (current->doomed && (checkpoints_too || current->file.kind != ManifestKind::checkpoint))
+        doomed.splice(doomed.begin(), entries_, current);
     }
   }
   std::list<Entry> removed;

@@ -81,7 +81,8 @@ def test_inspect_lists_partitions_and_members(cli, store):
     assert summary["drives"][0]["directory"] == str(store)
     up, down = summary["ids"][1]["members"]
     assert (up["id"], up["offset"], down["offset"]) == ("blocks.0.up", 0, up["count"])
-    assert cli.json("inspect", store, "blocks.0.up") == [up]
+    (alone,) = cli.json("inspect", store, "blocks.0.up")
+    assert {key: alone[key] for key in up} == up
 
     shown = cli.run("inspect", store).stdout
     assert "group0/flat1/rank0" in shown

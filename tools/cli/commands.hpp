@@ -45,12 +45,50 @@ struct BenchIoOptions {
   bool csv = false;
 };
 
-struct InspectOptions {
-  std::filesystem::path store;
+/// A store, as the command line names it.
+struct StoreArguments {
+  std::filesystem::path path;
   Paths other_drives;
-  std::optional<std::string> id;
+  std::optional<std::string> checkpoint;
+  std::string raw_type;
+};
+
+/// What every command on a store takes.
+struct StoreCommand {
+  StoreArguments store;
+  std::vector<std::string> filters;
+  std::uint64_t memory = 64_MiB;
   bool json = false;
 };
+
+struct InspectOptions : StoreCommand {
+  std::optional<std::string> id;
+  std::vector<std::string> positions;
+  unsigned bins = 12;
+  bool statistics = false;
+  bool non_finite = false;
+};
+
+struct DiffOptions : StoreCommand {
+  StoreArguments second;
+  std::vector<std::string> fields;
+  std::optional<double> tolerance;
+};
+
+struct ExportOptions : StoreCommand {
+  std::filesystem::path out;
+  std::string dtype;
+  std::optional<std::uint64_t> shard_size;
+  bool state = false;
+};
+
+struct CheckpointsOptions : StoreCommand {
+  std::optional<std::string> roll_back;
+  std::optional<std::string> remove;
+  std::optional<std::filesystem::path> copy_to;
+};
+
+enum class Exit { fine = 0, found = 1, could_not_run = 2 };
 
 struct DoctorOptions {
   std::filesystem::path directory;
@@ -60,7 +98,11 @@ struct DoctorOptions {
 
 void bench_step(BenchStepOptions options);
 void bench_io(const BenchIoOptions& options);
-void inspect(const InspectOptions& options);
 void doctor(const DoctorOptions& options);
+Exit inspect_store(const InspectOptions& options);
+Exit verify(const StoreCommand& options);
+Exit diff(const DiffOptions& options);
+Exit export_store(const ExportOptions& options);
+Exit checkpoints(const CheckpointsOptions& options);
 
 }  // namespace swapline::cli

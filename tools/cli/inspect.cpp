@@ -1,122 +1,263 @@
-#include <fmt/chrono.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
+#include <cmath>
 
-#include "swapline/reader.hpp"
-#include "tools/cli/commands.hpp"
-#include "tools/cli/console.hpp"
+#include "aio/fail.hpp"
+#include "tools/cli/listing.hpp"
+#include "tools/cli/statistics.hpp"
 
 namespace swapline::cli {
 namespace {
 
-/// The bytes of a tensor, or of a parameter's state without its log.
-std::uint64_t size_of(const SwapInfo& info) {
-  return info.kind == SwapKind::tensor ? bytes_of(info.dtype, info.count) : info.state_bytes;
+using inspect::Inspector;
+using inspect::Statistics;
+
+constexpr std::uint64_t most_values = 100'000;
+constexpr std::uint64_t values_by_default = 4;
+
+struct IndexRange {
+  std::uint64_t first;
+  std::uint64_t count;
+};
+
+std::int64_t index_in(std::string_view text, const std::string& whole_text) {
+  std::int64_t index = 0;
+  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
+  text = text.substr(0, text.find_last_not_of(' ') + 1);
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), index);
+  if (error == std::errc() && end == text.end()) return index;
+  fail(ErrorCode::invalid_argument, "{} is not an index or a range, such as 7, -1 or 100:108",
+       in_quotes(whole_text));
 }
 
-Json json_of(const SwapInfo& info) {
-  Json json = {{"id", info.id},
-               {"kind", name_of(info.kind)},
-               {"dtype", name_of(info.dtype)},
-               {"shape", info.shape},
-               {"bytes", size_of(info)}};
-  if (info.kind == SwapKind::tensor) return json;
-  json["group"] = info.group;
-  json["steps"] = info.steps;
-  json["fields"] = info.fields;
-  if (info.dtype == DType::f8_e4m3) json["scale"] = info.scale;
-  if (!info.aliases.empty()) json["aliases"] = info.aliases;
-  if (info.kind == SwapKind::member)
-    json.update({{"offset", info.offset}, {"first", info.first}, {"count", info.count}});
-  for (const SwapInfo& member : info.members) json["members"].push_back(json_of(member));
-  return json;
-}
-
-Json json_of(const StoreSummary& summary) {
-  Json drives = Json::array();
-  for (const DriveSummary& drive : summary.drives) {
-    drives.push_back({{"directory", drive.directory.native()},
-                      {"file_bytes", drive.file_bytes},
-                      {"used_bytes", drive.used_bytes}});
+/// As in Python: a range is cut to fit, and a single index must.
+IndexRange range_in(const std::string& text, const SwapInfo& info) {
+  const auto count = static_cast<std::int64_t>(info.count);
+  const auto from_start = [&](std::string_view part, std::int64_t if_empty) {
+    const std::int64_t index = part.empty() ? if_empty : index_in(part, text);
+    return index < 0 ? index + count : index;
+  };
+  const std::size_t colon = text.find(':');
+  std::int64_t first = from_start(std::string_view(text).substr(0, colon), 0);
+  std::int64_t end = first + (first < count && !text.empty() ? 1 : 0);
+  if (colon != std::string::npos) {
+    first = std::max<std::int64_t>(first, 0);
+    end = std::min(from_start(std::string_view(text).substr(colon + 1), count), count);
   }
-  return {{"format_version", summary.format_version},
-          {"step", summary.manifest.step},
-          {"manifest", summary.manifest.number},
-          {"name", summary.manifest.name},
-          {"unix_seconds", summary.manifest.unix_seconds},
-          {"is_checkpoint", summary.is_checkpoint},
-          {"has_writer", summary.has_writer},
-          {"rules", summary.rules},
-          {"tiles", summary.tiles},
-          {"stale_tiles", summary.stale_tiles},
-          {"extra_bytes", summary.extra_bytes},
-          {"lifetime_bytes_written", summary.lifetime_bytes_written},
-          {"drives", drives}};
+  if (first < 0 || first >= end) {
+    fail_id(ErrorCode::invalid_argument, info.id, "{} is not within its {}", in_quotes(text),
+            counted(info.count, "element"));
+  }
+  return {static_cast<std::uint64_t>(first), static_cast<std::uint64_t>(end - first)};
 }
 
-std::string joined(std::vector<std::string> texts) {
-  std::ranges::transform(texts, texts.begin(), printable);
-  return fmt::format("{}", fmt::join(texts, ", "));
+std::vector<IndexRange> ranges_in(const std::vector<std::string>& texts, const SwapInfo& info) {
+  if (texts.empty()) return {{0, std::min(values_by_default, info.count)}};
+  std::vector<IndexRange> ranges;
+  std::uint64_t total = 0;
+  for (const std::string& text : texts) total += ranges.emplace_back(range_in(text, info)).count;
+  if (total > most_values) {
+    fail(ErrorCode::invalid_argument, "that is {} values, and the limit is {}; use export for more",
+         total, most_values);
+  }
+  return ranges;
 }
 
-void print_summary(const StoreSummary& summary) {
-  const CheckpointInfo& manifest = summary.manifest;
-  Table table("ll");
-  table.add({"step", fmt::format("{}, from {} {}{} of {:%F %T} UTC", manifest.step,
-                                 summary.is_checkpoint ? "checkpoint" : "unsynced manifest",
-                                 manifest.number,
-                                 manifest.name.empty() ? "" : " (" + printable(manifest.name) + ")",
-                                 fmt::gmtime(manifest.unix_seconds))});
-  if (!summary.rules.empty()) table.add({"rules", joined(summary.rules)});
-  for (const DriveSummary& drive : summary.drives) {
-    table.add({"drive", fmt::format("{}: {} used of {}", printable(drive.directory.native()),
-                                    format_size(drive.used_bytes), format_size(drive.file_bytes))});
+/// Where the element at a flat index lies in the whole shape.
+Shape coordinates_of(const SwapInfo& info, std::uint64_t index) {
+  Shape coordinates(info.shape.size());
+  index += info.first;
+  for (std::size_t axis = coordinates.size(); axis-- > 0; index /= info.shape[axis])
+    coordinates[axis] = index % info.shape[axis];
+  return coordinates;
+}
+
+Json json_of_value(long double value, const SwapInfo& info) {
+  const bool is_integer =
+      info.kind == SwapKind::tensor && info.dtype >= DType::boolean && info.dtype <= DType::i64;
+  if (!is_integer) return json_number(static_cast<double>(value));
+  return value < 0 ? Json(static_cast<std::int64_t>(value))
+                   : Json(static_cast<std::uint64_t>(value));
+}
+
+/// An object for each chosen element, with its value in each field that can be read.
+Json chosen_values(const Inspector& inspector, const SwapInfo& info,
+                   std::span<const IndexRange> ranges, std::span<const Statistics> fields) {
+  Json rows = Json::array();
+  for (const auto [first, count] : ranges) {
+    const std::size_t base = rows.size();
+    for (std::uint64_t index = first; index < first + count; ++index) {
+      rows.push_back({{"index", index},
+                      {"coordinates", coordinates_of(info, index)},
+                      {"fields", Json::object()}});
+    }
+    for (const Statistics& field : fields) {
+      // Some members of a flat partition may lack a field that others have.
+      if (!field.unread.empty() || field.count < info.count || count == 0) continue;
+      const std::vector<long double> values = inspector.values(info.id, field.field, first, count);
+      for (std::size_t at = 0; at < count; ++at) {
+        rows[base + at]["fields"][field.field] =
+            values.size() == count ? json_of_value(values[at], info)
+                                   : Json::array({json_of_value(values[2 * at], info),
+                                                  json_of_value(values[2 * at + 1], info)});
+      }
+    }
   }
-  table.add({"written", format_size(summary.lifetime_bytes_written) + " in the store's lifetime"});
-  if (summary.has_writer) table.add({"writer", "running; it may hold newer state in memory"});
-  if (summary.stale_tiles > 0) {
-    table.add(
-        {"cache", fmt::format("{} of {} tiles were in the writer's cache, and are older on disk",
-                              summary.stale_tiles, summary.tiles)});
+  return rows;
+}
+
+/// With the fewest digits that tell it from its neighbours in fp32, if it is an fp32 value.
+std::string text_of(const Json& value) {
+  if (value.is_string()) return value;
+  if (value.is_array()) return fmt::format("({}, {})", text_of(value[0]), text_of(value[1]));
+  if (!value.is_number_float()) return value.dump();
+  const auto number = value.get<double>();
+  const auto narrow = static_cast<float>(number);
+  return narrow == number ? fmt::format("{}", narrow) : fmt::format("{}", number);
+}
+
+void print_values(const Json& rows) {
+  if (rows.empty() || rows.front().at("fields").empty()) return;
+  std::vector<std::string> heading = {"index", "at"};
+  for (const auto& field : rows.front().at("fields").items())
+    heading.push_back(printable(field.key()));
+  std::string alignment(heading.size(), 'r');
+  alignment[1] = 'l';
+  Table table(alignment);
+  table.add(heading, Style::heading);
+  for (const Json& row : rows) {
+    std::vector<std::string> cells = {
+        row.at("index").dump(),
+        fmt::format("[{}]", fmt::join(row.at("coordinates").get<Shape>(), ", "))};
+    for (const Json& value : row.at("fields")) cells.push_back(text_of(value));
+    table.add(cells);
   }
+  print("\n");
   table.print();
 }
 
-void add_rows(Table& table, const SwapInfo& info, std::string_view indent) {
-  std::string note = info.aliases.empty() ? "" : "tied to " + joined(info.aliases);
-  if (info.kind == SwapKind::member) note = fmt::format("at {} {}", info.offset, note);
-  table.add({std::string(indent) + printable(info.id), std::string(name_of(info.kind)),
-             describe(info.dtype, info.shape), format_size(size_of(info)),
-             info.kind == SwapKind::tensor ? "" : std::to_string(info.steps), note});
-  for (const SwapInfo& member : info.members) add_rows(table, member, "  ");
+void show_id(const Inspector& inspector, const InspectOptions& options, Work& work) {
+  const SwapInfo info = inspector.info(*options.id);
+  const std::vector<IndexRange> ranges = ranges_in(options.positions, info);
+  const std::vector<Statistics> fields = inspector.statistics(info.id, options.bins);
+  Json values = chosen_values(inspector, info, ranges, fields);
+  work.pause();
+  if (options.json) {
+    std::string text;
+    append_json(text, info);
+    Json json = Json::parse(text);
+    for (const Statistics& field : fields) json["statistics"].push_back(json_of(field));
+    json["values"] = std::move(values);
+    return print_json(json);
+  }
+  print_summary(inspector.summary());
+  print("\n");
+  Table table = id_table();
+  add_rows(table, info);
+  table.print();
+  print("\n");
+  print_statistics(fields, false);
+  print_caveats(fields);
+  for (const Statistics& field : fields) print_histogram(field);
+  print_values(values);
+}
+
+/// Prints the summary's object with one more key, whose items are printed as they come.
+class JsonList {
+ public:
+  JsonList(Json summary, const std::string& key) {
+    summary[key] = Json::array();
+    text_ = summary.dump(-1, ' ', false, Json::error_handler_t::replace);
+    text_.resize(text_.size() - std::string_view("]}").size());
+  }
+
+  /// Append one item to this.
+  std::string& next() {
+    print(text_);
+    return text_.assign(std::exchange(is_first_, false) ? 0 : 1, ',');
+  }
+  void finish() { print(text_ + "]}\n"); }
+
+ private:
+  std::string text_;
+  bool is_first_ = true;
+};
+
+void show_ids(const Inspector& inspector, const InspectOptions& options) {
+  const inspect::IdFilter wanted = filter_of(options.filters);
+  const auto for_each_wanted = [&](const std::function<void(const SwapInfo&)>& visit) {
+    inspector.for_each([&](const SwapInfo& info) {
+      if (!wanted || wanted(info)) return visit(info);
+      if (std::ranges::none_of(info.members, wanted)) return;
+      SwapInfo partition = info;
+      std::erase_if(partition.members, std::not_fn(wanted));
+      visit(partition);
+    });
+  };
+  if (options.json) {
+    JsonList list(json_of(inspector.summary()), "ids");
+    for_each_wanted([&](const SwapInfo& info) { append_json(list.next(), info); });
+    return list.finish();
+  }
+  print_summary(inspector.summary());
+  Table table = id_table();
+  bool has_rows = false;
+  for_each_wanted([&](const SwapInfo& info) {
+    add_rows(table, info);
+    has_rows = true;
+  });
+  print("\n");
+  if (has_rows) return table.print();
+  print(wanted ? "No ID passes the filter.\n" : "Nothing has been saved to disk yet.\n");
+}
+
+Exit show_statistics(const Inspector& inspector, const InspectOptions& options, Work& work) {
+  std::vector<Statistics> all = inspector.statistics_of_all(filter_of(options.filters));
+  work.pause();
+  if (all.empty()) {
+    fail(
+        ErrorCode::unknown_id, "there is nothing to look at: {}",
+        options.filters.empty() ? "nothing has been saved to disk yet" : "no ID passes the filter");
+  }
+  const auto is_finite = [](const Statistics& one) { return !one.first_non_finite; };
+  const auto read = std::ranges::count_if(all, [](const auto& one) { return one.unread.empty(); });
+  const auto found = std::ranges::count_if(all, std::not_fn(is_finite));
+  if (options.json) {
+    Json summary = json_of(inspector.summary());
+    summary.update({{"fields_read", read}, {"fields_non_finite", found}});
+    JsonList list(std::move(summary), "statistics");
+    for (const Statistics& one : all) {
+      if (options.non_finite && is_finite(one) && one.unread.empty() && one.outdated.empty())
+        continue;
+      list.next() += json_of(one).dump(-1, ' ', false, Json::error_handler_t::replace);
+    }
+    list.finish();
+  } else {
+    print_summary(inspector.summary());
+    print_caveats(all);
+    print("\n");
+    if (options.non_finite) std::erase_if(all, is_finite);
+    if (!all.empty()) print_statistics(all, true);
+    const std::string verdict =
+        found == 0
+            ? fmt::format("All values are finite in {}.", counted(read, "field"))
+            : fmt::format("Values are not finite in {} of {}.", found, counted(read, "field"));
+    print(styled(verdict, found == 0 ? Style::good : Style::bad) + "\n");
+  }
+  return options.non_finite && found > 0 ? Exit::found : Exit::fine;
 }
 
 }  // namespace
 
-void inspect(const InspectOptions& options) {
-  Paths paths = options.other_drives;
-  paths.insert(paths.begin(), options.store);
-  const StoreReader reader(paths);
-  const std::vector<SwapInfo> entries =
-      options.id ? std::vector{reader.info(*options.id)} : reader.list();
-
-  if (options.json) {
-    if (options.id) return print_json(json_of(entries.front()));
-    Json json = json_of(reader.summary());
-    Json& ids = json["ids"] = Json::array();
-    for (const SwapInfo& entry : entries) ids.push_back(json_of(entry));
-    return print_json(json);
-  }
-  print_summary(reader.summary());
-  if (entries.empty()) return;
-  fmt::print("\n");
-  Table table("lllrrl");
-  table.add({"ID", "kind", "type and shape", "size", "steps"});
-  for (const SwapInfo& entry : entries) add_rows(table, entry, "");
-  table.print();
-  if (options.id && !entries.front().fields.empty())
-    fmt::print("\nstate fields: {}\n", joined(entries.front().fields));
+Exit inspect_store(const InspectOptions& options) {
+  Work work(options, "reading");
+  const Inspector inspector(target_of(options.store), work.settings);
+  if (!options.id && (options.statistics || options.non_finite))
+    return show_statistics(inspector, options, work);
+  options.id ? show_id(inspector, options, work) : show_ids(inspector, options);
+  return Exit::fine;
 }
 
 }  // namespace swapline::cli
