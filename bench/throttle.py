@@ -14,8 +14,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-CONTROLLER = Path("/sys/fs/cgroup/blkio")
-
 
 class Rates(NamedTuple):
     read: int = 1_000_000_000
@@ -30,24 +28,33 @@ def whole_disk_of(directory: Path) -> str:
 
 
 @contextmanager
-def throttled(limits: Mapping[Path, Rates]) -> Iterator[None]:
-    """Limits this process and its children on the drives that hold the given directories."""
-    memberships = Path("/proc/self/cgroup").read_text().splitlines()
-    homes = [line.split(":", 2)[2] for line in memberships if "blkio" in line.split(":")[1]]
+def own_cgroup(controller: str) -> Iterator[Path]:
+    """Puts this process and its children into a new cgroup, and yields its folder."""
+    memberships = [
+        line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()
+    ]
+    homes = [home for _, controllers, home in memberships if controller in controllers]
     if not homes:
-        sys.exit("throttling needs the blkio controller of cgroup v1")
-    home = CONTROLLER / homes[0].lstrip("/")
+        sys.exit(f"this needs the {controller} controller of cgroup v1")
+    home = Path("/sys/fs/cgroup", controller, homes[0].lstrip("/"))
     group = Path(tempfile.mkdtemp(prefix="swapline-", dir=home))
     try:
+        (group / "cgroup.procs").write_text(str(os.getpid()))
+        yield group
+    finally:
+        (home / "cgroup.procs").write_text(str(os.getpid()))
+        group.rmdir()
+
+
+@contextmanager
+def throttled(limits: Mapping[Path, Rates]) -> Iterator[None]:
+    """Limits this process and its children on the drives that hold the given directories."""
+    with own_cgroup("blkio") as group:
         for directory, rates in limits.items():
             for direction, rate in rates._asdict().items():
                 setting = group / f"blkio.throttle.{direction}_bps_device"
                 setting.write_text(f"{whole_disk_of(directory)} {rate}")
-        (group / "cgroup.procs").write_text(str(os.getpid()))
         yield
-    finally:
-        (home / "cgroup.procs").write_text(str(os.getpid()))
-        group.rmdir()
 
 
 def main() -> int:
