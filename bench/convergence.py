@@ -57,7 +57,12 @@ def fine_tune(args: argparse.Namespace, folder: Path, state: State, seed: int) -
     torch.manual_seed(seed)
     losses = {}
     with swapline.optim.AdamW(
-        model.named_parameters(), lr=1e-4, path=folder, max_grad_norm=1.0, state=state
+        model.named_parameters(),
+        lr=1e-4,
+        path=folder,
+        memory="1GiB",
+        max_grad_norm=1.0,
+        state=state,
     ) as optimizer:
         for step in range(1, args.fine_tune_steps + 1):
             batch = text[torch.randint(len(text), (2,))]

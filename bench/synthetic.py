@@ -25,7 +25,7 @@ class _Waiting(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         time.sleep(2 * ctx.work * Pace.seconds_a_weight)
         gradients = [Pace.noise[: shape.numel()].view(shape).clone() for shape in ctx.shapes]
         return None, incoming, *gradients

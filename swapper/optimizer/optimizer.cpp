@@ -31,7 +31,8 @@ class OptimizerSwapper::Impl : public optimizer::Trainer {
   }
 
   Impl& sound() {
-    settled().require_sound();
+    settled().end_prefetches();
+    require_sound();
     require_no_open_step();
     return *this;
   }

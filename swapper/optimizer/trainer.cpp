@@ -85,6 +85,10 @@ void Trainer::settle() {
   if (std::exchange(background_, Background::idle) != Background::idle) context.schedule.drain();
 }
 
+void Trainer::end_prefetches() {
+  if (std::exchange(is_prefetching_, false)) context.engine.operations.drain();
+}
+
 void Trainer::require_no_open_step() const {
   if (open_update_)
     fail(ErrorCode::invalid_state, "parameters have begun to update, so step must come first");
@@ -237,8 +241,9 @@ void Trainer::prefetch_state(ParameterRange range) {
   std::erase_if(tiles, [](const Tile* tile) { return static_cast<bool>(tile->state.memory); });
   cache.admit_state(tiles, steps_this_run_, true);
   std::erase_if(tiles, [](const Tile* tile) { return !tile->state.memory || !tile->state.extent; });
-  if (!tiles.empty())
-    context.engine.operations.launch(load_states(context, cache, std::move(tiles))).detach();
+  if (tiles.empty()) return;
+  context.engine.operations.launch(load_states(context, cache, std::move(tiles))).detach();
+  is_prefetching_ = true;
 }
 
 void Trainer::adjust_loss_scale(bool overflowed) {

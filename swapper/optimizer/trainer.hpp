@@ -26,6 +26,8 @@ class Trainer {
   void require_ready();
   /// Waits for what a step or a checkpoint has left to the background, and throws nothing.
   void settle();
+  /// They read the layout, so they must end before it grows.
+  void end_prefetches();
   /// Throws between `start_update` and the step that follows it.
   void require_no_open_step() const;
 
@@ -85,6 +87,7 @@ class Trainer {
   std::optional<LossScale> loss_scale_;
   std::optional<Agreement> agreement_;
   bool awaits_resume_ = false;
+  bool is_prefetching_ = false;
   std::exception_ptr failure_;
   std::shared_ptr<Update> open_update_;  // From `start_update` until the step.
   Background background_ = Background::idle;

@@ -4,7 +4,8 @@
 #include <numeric>
 
 #include "tests/optimizer/custom_rules.hpp"
-#include "tests/support/ranks.hpp"
+#include "tests/optimizer/reference.hpp"
+#include "tests/support/rank_threads.hpp"
 
 namespace swapline::testing {
 namespace {
@@ -15,7 +16,7 @@ enum class Style { end_to_end, each_sliced, undeclared };
 class Resharding : public ::testing::Test {
  protected:
   void train(unsigned count, Style style, std::uint64_t last) {
-    ThreadRank::run(count, [&](const std::shared_ptr<ThreadRank>& rank) {
+    run_as_ranks(count, [&](const Ranks& ranks) {
       std::vector<RamParameter> ram;
       std::vector<Bytes> weights;
       for (const std::size_t size : sizes) {
@@ -26,13 +27,13 @@ class Resharding : public ::testing::Test {
       OptimizerSwapper swapper({.paths = {dir / "a", dir / "b"},
                                 .memory = 4_MiB,
                                 .durable = true,
-                                .ranks = rank->for_swapper(),
+                                .ranks = ranks,
                                 .tile_elements = 2048},
                                rule);
-      const std::vector<Part> parts = add(swapper, weights, style, *rank);
+      const std::vector<Part> parts = add(swapper, weights, style, ranks);
       if (const auto resumed = swapper.resume()) {
         EXPECT_EQ(resumed->extra,
-                  std::to_string(rank->rank() < resumed->saved_ranks ? rank->rank() : 0));
+                  std::to_string(ranks.rank < resumed->saved_ranks ? ranks.rank : 0));
       }
       for (std::uint64_t step = 0; step < last; ++step) {
         for (RamParameter& one : ram)
@@ -41,7 +42,7 @@ class Resharding : public ::testing::Test {
           for (const Part& part : parts)
             swapper.set_gradient(part.id, part.within(*ram[part.index].gradient));
           swapper.step();
-          swapper.checkpoint({.extra = std::to_string(rank->rank())}).wait();
+          swapper.checkpoint({.extra = std::to_string(ranks.rank)}).wait();
         }
         step_in_ram(ram, {rule}, {});
       }
@@ -70,16 +71,16 @@ class Resharding : public ::testing::Test {
   };
 
   std::vector<Part> add(OptimizerSwapper& swapper, std::vector<Bytes>& weights, Style style,
-                        const ThreadRank& rank) const {
+                        const Ranks& ranks) const {
     const std::uint64_t total = std::accumulate(sizes.begin(), sizes.end(), 0UL);
     std::vector<Part> parts;
     std::vector<FlatMember> members;
     for (std::uint64_t index = 0, start = 0; index < sizes.size(); start += sizes[index++]) {
       const auto bound = [&](unsigned at) {
-        if (style != Style::end_to_end) return sizes[index] * at / rank.count();
-        return std::clamp(total * at / rank.count(), start, start + sizes[index]) - start;
+        if (style != Style::end_to_end) return sizes[index] * at / ranks.count;
+        return std::clamp(total * at / ranks.count, start, start + sizes[index]) - start;
       };
-      Part part{index, bound(rank.rank()), bound(rank.rank() + 1) - bound(rank.rank())};
+      Part part{index, bound(ranks.rank), bound(ranks.rank + 1) - bound(ranks.rank)};
       const TensorView view = part.within(weights[index]);
       if (style == Style::end_to_end && part.count == 0) continue;
       if (style == Style::end_to_end)
@@ -90,7 +91,7 @@ class Resharding : public ::testing::Test {
       parts.push_back(part);
     }
     if (members.empty()) return parts;
-    const SwapInfo flat = swapper.info(swapper.add_flat_partition(0, members, rank.rank()));
+    const SwapInfo flat = swapper.info(swapper.add_flat_partition(0, members, ranks.rank));
     for (std::size_t index = 0; index < parts.size(); ++index)
       parts[index].id = flat.members[index].id;
     return parts;

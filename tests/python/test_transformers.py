@@ -120,3 +120,27 @@ def test_the_example_resumes_where_it_stopped(root, text, tmp_path, environment)
     assert losses == [line.split()[:4] for line in lines][3 - len(losses) :]
     assert len(losses) < 3
     (tmp_path / "swapline.data").unlink()
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_overlap_changes_nothing_that_gpt2_learns_says_or_saves(tmp_path, in_backward):
+    config = transformers.GPT2Config(n_layer=2, n_embd=128, n_head=2, vocab_size=5000)
+    results = []
+    for overlaps in (False, True):
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(config)
+        model.activation_checkpointing_enable()
+        batch = torch.randint(5000, (2, 16))
+        optimizer = swapline.optim.AdamW(model.named_parameters(), path=tmp_path, memory="4MiB")
+        if overlaps:
+            optimizer.overlap(model, in_backward=in_backward)
+        losses_of(model, [batch] * 2, optimizer.step)
+        with torch.inference_mode():
+            said = model.eval().generate(batch, max_new_tokens=3, pad_token_id=0)
+        losses_of(model.train(), [batch] * 2, optimizer.step)
+        assert optimizer.stats()["overlapped"] == (28 if overlaps else 0)
+        model.save_pretrained(tmp_path / str(overlaps))
+        results.append(
+            (said.tolist(), (tmp_path / str(overlaps) / "model.safetensors").read_bytes())
+        )
+    assert results[0] == results[1]

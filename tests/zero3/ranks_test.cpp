@@ -1,8 +1,9 @@
-#include "tests/support/ranks.hpp"
+
 
 #include "swapline/safetensors.hpp"
 #include "tests/support/gpu.hpp"
 #include "tests/zero3/awkward_model.hpp"
+#include "tests/zero3/thread_rank.hpp"
 
 namespace swapline::testing {
 namespace {

@@ -34,7 +34,7 @@ _guards: dict[int, "Guard"] = {}  # By the id of each tensor, which its guard ke
 
 def has_aliases(tensor: torch.Tensor) -> bool:
     """Whether another tensor or array is on its memory. The storage object counts for one."""
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)  # type: ignore[attr-defined]
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
 
 
 def stand_in_for(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <barrier>
 #include <cstring>
-#include <future>
 
 #include "aio/device/runtime.hpp"
 #include "swapline/collectives.hpp"
 #include "tests/optimizer/reference.hpp"
+#include "tests/support/rank_threads.hpp"
 
 namespace swapline::testing {
 
@@ -18,46 +17,24 @@ class ThreadRank final : public zero3::Collectives {
   /// Runs `body` on each rank, and throws the error of the first that has one.
   static void run(unsigned count, const Body& body,
                   const std::shared_ptr<aio::DeviceRuntime>& gpu = {}) {
-    Meeting meeting{std::vector<std::string>(count), std::barrier<>(count)};
-    std::vector<std::future<void>> ranks;
-    for (unsigned rank = 0; rank < count; ++rank) {
-      ranks.push_back(std::async(std::launch::async, [&, rank] {
-        // A rank that throws must not leave the others waiting.
-        const std::shared_ptr<void> leave(nullptr,
-                                          [&](void*) { meeting.barrier.arrive_and_drop(); });
-        body(std::make_shared<ThreadRank>(meeting, rank, gpu));
-      }));
-    }
-    for (std::future<void>& rank : ranks) rank.get();
+    run_as_ranks(count,
+                 [&](const Ranks& ranks) { body(std::make_shared<ThreadRank>(ranks, gpu)); });
   }
 
-  struct Meeting {
-    std::vector<std::string> messages;
-    std::barrier<> barrier;
-  };
+  ThreadRank(Ranks ranks, std::shared_ptr<aio::DeviceRuntime> gpu)
+      : ranks_(std::move(ranks)), gpu_(std::move(gpu)) {}
 
-  ThreadRank(Meeting& meeting, unsigned rank, std::shared_ptr<aio::DeviceRuntime> gpu)
-      : meeting_(meeting), rank_(rank), gpu_(std::move(gpu)) {}
-
-  unsigned rank() const override { return rank_; }
-  unsigned count() const override { return meeting_.messages.size(); }
+  unsigned rank() const override { return ranks_.rank; }
+  unsigned count() const override { return ranks_.count; }
   Place place() const override { return gpu_ ? Place::cuda() : Place::host(); }
-  Ranks for_swapper() {
-    return {rank_, count(), [this](const std::string& own) { return exchange(own); }};
-  }
-
   std::vector<std::string> exchange(const std::string& own) override {
-    meeting_.messages[rank_] = own;
-    meeting_.barrier.arrive_and_wait();
-    std::vector<std::string> all = meeting_.messages;
-    meeting_.barrier.arrive_and_wait();
-    return all;
+    return ranks_.all_gather(own);
   }
 
   void all_gather(const TensorView& parts) override {
     const std::size_t size = parts.bytes() / count();
     auto* next = static_cast<std::byte*>(parts.data);
-    for (const std::string& part : exchange(fetch(next + rank_ * size, size)))
+    for (const std::string& part : exchange(fetch(next + rank() * size, size)))
       copy(std::exchange(next, next + size), part.data(), size);
   }
 
@@ -65,11 +42,11 @@ class ThreadRank final : public zero3::Collectives {
     const std::size_t size = parts.bytes() / count();
     std::vector<float> sum(parts.count() / count());
     for (const std::string& all : exchange(fetch(parts.data, parts.bytes()))) {
-      const char* const own = all.data() + rank_ * size;
+      const char* const own = all.data() + rank() * size;
       std::ranges::transform(sum, widened(Bytes(own, own + size), parts.dtype), sum.begin(),
                              std::plus());
     }
-    copy(static_cast<std::byte*>(parts.data) + rank_ * size, narrowed(sum, parts.dtype).data(),
+    copy(static_cast<std::byte*>(parts.data) + rank() * size, narrowed(sum, parts.dtype).data(),
          size);
   }
 
@@ -84,8 +61,7 @@ class ThreadRank final : public zero3::Collectives {
     return bytes;
   }
 
-  Meeting& meeting_;
-  unsigned rank_;
+  Ranks ranks_;
   std::shared_ptr<aio::DeviceRuntime> gpu_;
 };
 
