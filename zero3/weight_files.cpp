@@ -27,7 +27,10 @@ std::string find_in(const SafetensorsReader& file, const std::filesystem::path& 
   };
   if (found == names.end()) refuse("has no tensor of this name");
   const TensorInfo info = file.info(*found);
-  const bool is_scaled = file.contains(scale_name(*found));
+  // Beside a wider weight, such a name is just another parameter's.
+  const bool is_scaled = bits_of(info.dtype) <= 8 && file.contains(scale_name(*found));
+  if (bits_of(info.dtype) <= 8 && file.contains(*found + "_scale_inv"))
+    refuse("scales it by blocks, which the driver cannot apply");
   if (info.shape != member.spec->shape ||
       (dtype != info.dtype && (is_scaled || dtype == DType::f8_e4m3))) {
     refuse(fmt::format("has it as {}{}, but the model as {}", is_scaled ? "a scaled " : "",
@@ -38,6 +41,13 @@ std::string find_in(const SafetensorsReader& file, const std::filesystem::path& 
     refuse("scales it, and the driver takes only one scale for a whole f8_e4m3 weight");
   }
   return *found;
+}
+
+float scale_in(SafetensorsReader& file, const std::string& name) {
+  float scale = 1;
+  if (file.contains(scale_name(name)))
+    file.read_range(scale_name(name), 0, view_of({&scale, 1})).wait();
+  return scale;
 }
 
 std::vector<TensorSpec> specs_of(const Plan& plan) {
@@ -82,10 +92,8 @@ void load_weights(Rank& rank, const std::filesystem::path& path) {
       rank.shards[index].fill(member, [&](std::uint64_t first, const TensorView& out) {
         file.read_range(*name, first, out).wait();
       });
-      float scale = 1;
-      if (file.contains(scale_name(*name)))
-        file.read_range(scale_name(*name), 0, view_of({&scale, 1})).wait();
-      if (partition.dtype == DType::f8_e4m3) rank.swapper.set_scale(member.spec->name, scale);
+      if (partition.dtype == DType::f8_e4m3)
+        rank.swapper.set_scale(member.spec->name, scale_in(file, *name));
       ++name;
     }
   }

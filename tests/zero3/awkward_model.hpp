@@ -18,7 +18,8 @@ class AwkwardModel {
   /// `gpu` is needed if the layers run on one.
   AwkwardModel(unsigned rank, unsigned ranks, aio::DeviceRuntime* gpu = nullptr)
       : rank_(rank), ranks_(ranks), gpu_(gpu) {
-    add_layer({{.name = "embedding", .shape = {301, 101}}, {.name = "scalar", .shape = {}}});
+    add_layer(
+        {{.name = "embedding", .shape = {301, 101}}, {.name = "embedding_scale", .shape = {}}});
     add_layer({});
     add_layer({{.name = "rarely", .shape = {1003}}},
               [](int step, unsigned example) { return step % 3 == 1 && example == 5; });
