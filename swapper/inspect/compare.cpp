@@ -73,6 +73,9 @@ class Comparer {
     };
     if (first->rules != second->rules)
       mismatch("", "", contrast("rules", rules(*first), rules(*second)));
+    const std::array scales = {sides_[0]->loss_scale().value_or(1),
+                               sides_[1]->loss_scale().value_or(1)};
+    if (scales[0] != scales[1]) mismatch("", "", contrast("loss scale", scales[0], scales[1]));
     if (sides_[0]->extra() != sides_[1]->extra()) mismatch("", "", "the extras differ");
   }
 

@@ -27,6 +27,8 @@ class Exporter {
     }
     if (const std::string_view extra = source.extra(); options.state && !extra.empty())
       add_constant("swapline.extra", DType::u8, {extra.size()}, std::string(extra));
+    if (const std::optional<double> scale = source.loss_scale(); options.state && scale)
+      add_scalar("swapline.loss_scale", DType::f64, *scale);
     if (const std::optional<StoreSummary> summary = source.summary()) {
       result_.step = summary->manifest.step;
       metadata_["swapline.step"] = fmt::format("step {}", result_.step);

@@ -27,6 +27,10 @@ class StoreSource : public Source {
 
   std::optional<StoreSummary> summary() const override { return job_.summary(); }
   std::string_view extra() const override { return job_.ranks.front().manifest.extra; }
+  std::optional<double> loss_scale() const override {
+    const std::optional<optimizer::LossScale>& scale = job_.ranks.front().optimizer.loss_scale;
+    return scale ? std::optional(scale->value) : std::nullopt;
+  }
   void for_each(const std::function<void(const SwapInfo&)>& visit) const override {
     job_.for_each(visit);
   }

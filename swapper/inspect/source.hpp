@@ -27,6 +27,7 @@ class Source {
 
   virtual std::optional<StoreSummary> summary() const { return std::nullopt; }
   virtual std::string_view extra() const { return {}; }  // Rank 0's.
+  virtual std::optional<double> loss_scale() const { return std::nullopt; }
   virtual void for_each(const std::function<void(const SwapInfo&)>& visit) const = 0;
   virtual SwapInfo info(const std::string& id) const = 0;
   /// Of a parameter or a tensor, not of a flat partition.

@@ -27,18 +27,24 @@ class Batcher {
   /// Leaves `batch` without stretches at the end.
   void fill(Batch& batch) {
     plan(batch);
-    for (std::size_t side = 0; side < sources_.size(); ++side) {
-      std::vector<FieldRead> reads;
-      for (const Stretch& one : batch.stretches) {
-        std::byte* const out = batch.memory.get() + (one.data[side] - batch.memory.get());
-        reads.push_back(
-            {one.array->id, one.column->field, {out, one.column->dtype, {one.count}}, one.first});
-      }
-      sources_[side]->read(std::move(reads));
-    }
+    std::future<void> second;
+    if (sources_.size() > 1) second = std::async(std::launch::async, [&] { read(batch, 1); });
+    read(batch, 0);
+    if (second.valid()) second.get();
   }
 
  private:
+  void read(Batch& batch, std::size_t side) {
+    std::vector<FieldRead> reads;
+    reads.reserve(batch.stretches.size());
+    for (const Stretch& one : batch.stretches) {
+      std::byte* const out = batch.memory.get() + (one.data[side] - batch.memory.get());
+      reads.push_back(
+          {one.array->id, one.column->field, {out, one.column->dtype, {one.count}}, one.first});
+    }
+    sources_[side]->read(std::move(reads));
+  }
+
   /// How many elements of the next array fit. A power of two mostly ends where a tile does.
   std::uint64_t fitting(std::uint64_t room) const {
     const Array& array = rest_.front();

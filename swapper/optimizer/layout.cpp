@@ -47,8 +47,9 @@ void Layout::append(Parameter parameter) {
     require_unused(parameter.partition);
     index_.emplace(parameter.partition, own);
   }
-  require_unused(parameter.id);
-  index_.emplace(parameter.id, own);
+  // Growing step by step would take much of the time that opening a large store does.
+  if (index_.bucket_count() < parameters.capacity()) index_.reserve(parameters.capacity());
+  if (!index_.try_emplace(parameter.id, own).second) require_unused(parameter.id);
   const std::vector<std::string> aliases = std::exchange(parameter.aliases, {});
   parameters.push_back(std::move(parameter));
   for (const std::string& alias : aliases) add_alias(own.first, alias);

@@ -141,6 +141,8 @@ void SavedJob::join_slices() {
   std::vector<const Layout*> layouts;
   for (const SavedStore& rank : ranks) layouts.push_back(&rank.optimizer.layout);
   const std::vector<std::vector<std::string>> names = whole_names(layouts);
+  wholes_.reserve(names.front().size() + ranks.front().manifest.tensors.size());
+  index_.reserve(wholes_.capacity());
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
     for (std::size_t index = 0; index < names[rank].size(); ++index) {
       if (names[rank][index].empty()) continue;
@@ -161,6 +163,7 @@ void SavedJob::join_slices() {
 
 void SavedJob::add_holder(const std::string& name, SwapInfo info, std::size_t rank) {
   const auto [position, is_new] = index_.try_emplace(name, wholes_.size());
+  const std::size_t slot = position->second;
   if (is_new) {
     SwapInfo& joined = wholes_.emplace_back(Whole{info}).info;
     if (joined.kind == SwapKind::member)
@@ -171,7 +174,7 @@ void SavedJob::add_holder(const std::string& name, SwapInfo info, std::size_t ra
     joined.first = joined.offset = joined.state_bytes = 0;
     for (const std::string& alias : joined.aliases) index_.emplace(alias, wholes_.size() - 1);
   }
-  Whole& whole = wholes_[index_.at(name)];
+  Whole& whole = wholes_[slot];
   if (info.count == 0) return;
   if (whole.holders.empty()) whole.info.scale = info.scale;
   const auto facts = [](const SwapInfo& one) {
@@ -195,8 +198,10 @@ bool SavedJob::contains(const std::string& id) const {
 }
 
 const SavedJob::Whole& SavedJob::find(const std::string& id) const {
-  if (!index_.contains(id)) fail_id(ErrorCode::unknown_id, id, "no rank has anything with this ID");
-  return wholes_[index_.at(id)];
+  const auto found = index_.find(id);
+  if (found == index_.end())
+    fail_id(ErrorCode::unknown_id, id, "the store has nothing with this ID");
+  return wholes_[found->second];
 }
 
 SwapInfo SavedJob::info(const std::string& id) const {

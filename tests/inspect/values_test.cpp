@@ -180,6 +180,7 @@ TEST_F(Inspecting, AUsersRuleIsNotReplayedAndNothingPretendsThatItWas) {
 }
 
 TEST_F(Inspecting, ExportKeepsTiesScalesAndATensorThatSharesAParametersId) {
+  options.loss_scaling = LossScaling{.initial = 2};
   open();
   Bytes& tied = add("embedding", 100);
   swapper->add("head", {tied.data(), DType::bf16, {100}});
@@ -199,6 +200,7 @@ TEST_F(Inspecting, ExportKeepsTiesScalesAndATensorThatSharesAParametersId) {
   SafetensorsReader wide(other / "wide");
   EXPECT_EQ(widened(read_whole(wide, "small"), DType::f32), scaled);
   EXPECT_FALSE(wide.contains("small_scale"));
+  EXPECT_EQ(read_whole(wide, "swapline.loss_scale"), (Bytes{0, 0, 0, 0, 0, 0, 0, 0x40}));
   EXPECT_EQ(read_whole(wide, "tensors/small"), (Bytes{1, 2, 3}));
 }
 

@@ -253,9 +253,11 @@ Exit show_statistics(const Inspector& inspector, const InspectOptions& options, 
 
 Exit inspect_store(const InspectOptions& options) {
   Work work(options, "reading");
-  const Inspector inspector(target_of(options.store), work.settings);
-  if (!options.id && (options.statistics || options.non_finite))
-    return show_statistics(inspector, options, work);
+  const bool reads_values = options.id || options.statistics || options.non_finite;
+  if (!reads_values) work.settings.memory = std::min(options.memory, 16_MiB);  // Less to pin.
+  // Never destroyed: freeing a large store's IDs one by one takes a fifth of a listing's time.
+  static const Inspector& inspector = *new Inspector(target_of(options.store), work.settings);
+  if (reads_values && !options.id) return show_statistics(inspector, options, work);
   options.id ? show_id(inspector, options, work) : show_ids(inspector, options);
   return Exit::fine;
 }
