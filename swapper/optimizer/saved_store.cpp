@@ -144,10 +144,24 @@ const store::TensorRecord* SavedStore::find_tensor(const std::string& id) const 
 }
 
 std::vector<const store::TensorRecord*> SavedStore::sorted_tensors() const {
-  std::vector<const store::TensorRecord*> sorted;
-  sorted.reserve(manifest.tensors.size());
-  for (const auto& tensor : manifest.tensors) sorted.push_back(tensor.get());
-  std::ranges::sort(sorted, {}, &store::TensorRecord::id);
+  // Most comparisons are settled by the first bytes, which spares them a cache miss for each ID.
+  struct Keyed {
+    std::array<std::uint64_t, 2> start;
+    const store::TensorRecord* tensor;
+  };
+  std::vector<Keyed> keyed(manifest.tensors.size());
+  std::ranges::transform(manifest.tensors, keyed.begin(), [](const auto& tensor) {
+    Keyed one{{}, tensor.get()};
+    tensor->id.copy(reinterpret_cast<char*>(one.start.data()), sizeof one.start);
+    for (std::uint64_t& word : one.start) word = __builtin_bswap64(word);
+    return one;
+  });
+  std::ranges::sort(keyed, [](const Keyed& one, const Keyed& other) {
+    return std::tie(one.start[0], one.start[1], one.tensor->id) <
+           std::tie(other.start[0], other.start[1], other.tensor->id);
+  });
+  std::vector<const store::TensorRecord*> sorted(keyed.size());
+  std::ranges::transform(keyed, sorted.begin(), &Keyed::tensor);
   return sorted;
 }
 
