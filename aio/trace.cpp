@@ -167,7 +167,7 @@ std::string describe(Track track, bool begins, const char* name, std::uint64_t n
 }  // namespace
 
 std::uint64_t record_begin(Track track, const char* name, std::string_view subject,
-                           std::uint64_t bytes) noexcept {
+                           std::uint64_t bytes) noexcept try {
   const std::uint64_t number = ++recorder()->spans;
   std::string event = describe(track, true, name, number);
   if (!subject.empty() || bytes > 0) {
@@ -178,10 +178,14 @@ std::uint64_t record_begin(Track track, const char* name, std::string_view subje
   }
   recorder()->add(event);
   return number;
+} catch (const std::exception&) {
+  return 0;  // Out of memory: the span goes unrecorded, and the run goes on.
 }
 
-void record_end(Track track, const char* name, std::uint64_t number) noexcept {
+void record_end(Track track, const char* name, std::uint64_t number) noexcept try {
   recorder()->add(describe(track, false, name, number));
+} catch (const std::exception&) {
+  return;  // It stays open in the trace.
 }
 
 Session::Session(const fs::path& path) : path_(path) {

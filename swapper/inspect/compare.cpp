@@ -23,7 +23,7 @@ struct Pairing {
 };
 
 std::string extent_of(const SwapInfo& info) {
-  const std::string shape = fmt::format("[{}]", fmt::join(info.shape, ", "));
+  std::string shape = fmt::format("[{}]", fmt::join(info.shape, ", "));
   if (info.count == count_of(info.shape)) return shape;
   return fmt::format("{} elements from {} of {}", info.count, info.first, shape);
 }

@@ -71,7 +71,7 @@ void for_each_run(aio::Engine& engine, std::vector<Run>& runs, const Settings& s
     }
     first = last;
   }
-  std::ranges::stable_sort(runs, {}, &Run::position);
+  std::ranges::sort(runs, {}, &Run::position);
 
   Work work{engine, job};
   const Transfer all = engine.operations.launch(perform_all(work, runs));

@@ -19,8 +19,9 @@ using store::ManifestFile;
 using store::ManifestKind;
 
 bool is_damage(const Error& error) {
-  return error.code() == ErrorCode::corrupt || error.code() == ErrorCode::missing_file ||
-         error.system_errno() == EIO;
+  // Without a file, the first drive was not among the paths given.
+  const bool is_lost = error.code() == ErrorCode::missing_file && !error.file().empty();
+  return is_lost || error.code() == ErrorCode::corrupt || error.system_errno() == EIO;
 }
 
 /// Neither an empty store's manifest nor the empty checkpoint with which a rank's store begins.

@@ -54,7 +54,7 @@ Paths find_job(const Paths& given) {
   Paths paths = store::checked_paths(given);
   const std::filesystem::path& folder = paths.front();
   if (std::error_code absent; !std::filesystem::is_directory(folder, absent)) return paths;
-  if (holds_store(paths_of_rank(paths, 0))) return paths;
+  if (holds_store(paths_of_rank(paths, 0)) || !store::list_manifests(folder).empty()) return paths;
   if (const Paths ranks = stores_below(folder, "rank-"); !ranks.empty()) {
     if (ranks.front().filename() == rank_directory(0)) return paths;
     fail_choice(ErrorCode::missing_file, folder,
@@ -158,7 +158,10 @@ void SavedJob::join_slices() {
       add_holder(name, std::move(info), rank);
     }
   }
-  for (Whole& whole : wholes_) std::ranges::stable_sort(whole.holders, {}, &Holder::first);
+  for (Whole& whole : wholes_) {
+    std::ranges::sort(whole.holders, {},
+                      [](const Holder& one) { return std::pair(one.first, one.rank); });
+  }
 }
 
 void SavedJob::add_holder(const std::string& name, SwapInfo info, std::size_t rank) {

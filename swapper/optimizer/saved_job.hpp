@@ -58,8 +58,8 @@ class SavedJob {
   std::unordered_map<std::string, std::size_t> index_;
 };
 
-/// `paths` made absolute, or the scratch store below them if that is all there is. Throws if there
+/// `given` made absolute, or the scratch store below them if that is all there is. Throws if there
 /// are several, or if this is a job's folder without rank 0.
-Paths find_job(const Paths& paths);
+Paths find_job(const Paths& given);
 
 }  // namespace swapline::optimizer

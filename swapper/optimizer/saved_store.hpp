@@ -25,7 +25,7 @@ struct ManifestChoice {
 class SavedStore {
  public:
   /// Throws `unknown_id` if no checkpoint matches.
-  SavedStore(aio::Engine& engine, const Paths& paths, const ManifestChoice& choice);
+  SavedStore(aio::Engine& shared, const Paths& paths, const ManifestChoice& choice);
 
   const store::TensorRecord* find_tensor(const std::string& id) const;
   std::vector<const store::TensorRecord*> sorted_tensors() const;

@@ -119,6 +119,7 @@ TEST_F(Checkpoints, ATruncatedOrMissingDataFileIsDamage) {
   EXPECT_EQ(health.damage.back().id, "late");
   EXPECT_THAT(health.damage.back().problem, HasSubstr("truncated"));
   fs::remove(data);
+  const Store scratch({.paths = {store_path}, .durable = false});  // Must not stand in for it.
   EXPECT_EQ(inspect::verify(store).damage.at(0).file, data);
 }
 
@@ -160,6 +161,8 @@ TEST_F(Checkpoints, ACopyAppearsWholeOrNotAtAll) {
 
 TEST_F(Checkpoints, ACopyOfAJobOnTwoDrivesGoesOnAsTheJobWould) {
   const Bytes expected = train_job({store_path, dir / "second"}, 2, {2, 5});
+  EXPECT_TRUE(fails_with(ErrorCode::missing_file, {"drive 1", "not among the paths"},
+                         [&] { inspect::verify({{dir / "second"}}); }));
   inspect::copy_checkpoint(at("at 2"), dir / "copy");
   inspect::copy_checkpoint(at("at 2"), dir / "again");
   inspect::copy_checkpoint({{store_path / "rank-0"}, "at 2"}, dir / "parts/rank-0");
