@@ -27,6 +27,8 @@ set_source_files_properties(golden/golden_test.cpp PROPERTIES
 
 # Not in the release build, since clang-tidy reads its commands and cannot use GCC's headers.
 if(SWAPLINE_SANITIZERS)
+  target_precompile_headers(swapline PRIVATE <algorithm> <map> ../aio/engine.hpp ../aio/fail.hpp)
+  target_precompile_headers(swapline_test_support PRIVATE support/support.hpp)
   target_precompile_headers(swapline_tests PRIVATE support/support.hpp)
 endif()
 
