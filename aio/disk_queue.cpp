@@ -58,7 +58,8 @@ DiskQueue::~DiskQueue() {
 }
 
 Task DiskQueue::transfer(Direction direction, FileRange range) {
-  const trace::AsyncSpan span(direction == Direction::read ? "read" : "write", range.file->path().native(), range.size);
+  const trace::AsyncSpan span(direction == Direction::read ? "read" : "write",
+                              range.file->path().native(), range.size);
   std::vector<Job> jobs(divide_up(range.size, largest_request));
   Join join(workers_);
   join.expect(jobs.size());

@@ -207,7 +207,8 @@ void Agreement::remove_departed() {
       needed = std::max(needed, inherited_.at(info.number).rank_count);
   }
   // From the last, so that a crash leaves no gap behind which a store would be overlooked.
-  for (; stores_ > needed; --stores_) store::remove_store(engine_, paths_of_rank(job_, stores_ - 1));
+  for (; stores_ > needed; --stores_)
+    store::remove_store(engine_, paths_of_rank(job_, stores_ - 1));
 }
 
 }  // namespace swapline::optimizer

@@ -56,7 +56,7 @@ class Agreement {
   std::map<std::uint64_t, CheckpointKey> inherited_;  // From earlier runs, by number.
   std::optional<CheckpointKey> to_share_out_;
   Paths departed_progress_;  // The manifests of departed ranks, but for their starts.
-  unsigned stores_ = 0;  // In the job's folder, those of departed ranks included.
+  unsigned stores_ = 0;      // In the job's folder, those of departed ranks included.
 };
 
 /// The ranks that take part in checkpoints: none for a lone process whose job has never had more.

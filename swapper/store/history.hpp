@@ -93,7 +93,7 @@ class History {
   std::optional<Manifest> newest_;
   std::exception_ptr newest_damage_;
 
-  std::mutex mutex_;  // Guards these two against the background thread.
+  std::mutex mutex_;          // Guards these two against the background thread.
   std::list<Entry> entries_;  // Oldest first, which retention relies on.
   std::exception_ptr failure_;
   std::atomic<bool> failed_ = false;  // Once set, `failure_` no longer changes.

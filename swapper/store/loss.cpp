@@ -25,7 +25,9 @@ void throw_if_data_is_lost(const Error& error, const std::vector<fs::path>& path
     const auto drive = data.parent_path() == home
                            ? 0
                            : std::ranges::find(hints, data.parent_path().native()) - hints.begin();
-    const auto is_lost = [&](const ExtentRef& at) { return at->drive == drive && at->end() > size; };
+    const auto is_lost = [&](const ExtentRef& at) {
+      return at->drive == drive && at->end() > size;
+    };
     for (const auto& tensor : newest->tensors) {
       if (std::ranges::any_of(tensor->extents, is_lost)) throw error.concerning(tensor->id);
     }

@@ -70,4 +70,4 @@ void try_input(std::string_view input) {
 }  // namespace swapline::fuzz
 
 // The only part of the allocator that parsing touches. These extents have no owner.
-swapline::store::Extent::~Extent() = default;
+swapline::store::Extent::~Extent() {}

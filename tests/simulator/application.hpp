@@ -31,7 +31,7 @@ class Application {
 
   StoreOptions options;
   Ledger ledger;
-  std::function<void(const Error&)> on_error;       // Sees those that are not thrown on.
+  std::function<void(const Error&)> on_error;            // Sees those that are not thrown on.
   std::function<void(const CheckpointInfo&)> on_damage;  // Sees what is listed as damaged.
   std::function<void()> on_ledger_change = [] {};
 

@@ -106,7 +106,8 @@ class FaultSchedule {
 
     std::erase_if(files, [](const CheckpointInfo& file) { return file.number == 0; });
     application_.ledger.reconcile(files);
-    std::erase_if(files, [&](auto& file) { return file.number > failed || is_damaged(file.number); });
+    std::erase_if(files,
+                  [&](auto& file) { return file.number > failed || is_damaged(file.number); });
     is_lost_ = files.empty();
     if (is_lost_) return;
     application_.ledger.request_removal(files.back().number + 1);

@@ -11,17 +11,17 @@
 
 namespace swapline::simulator {
 
-  Hazards Hazards::invent(Dice& dice, bool with_lies) {
-    Hazards hazards{.hiccups = dice.pick<unsigned>({0, 3, 10}),
-                    .failed_requests = dice.pick<unsigned>({0, 0, 0, 40, 300}),
-                    .failed_calls = dice.pick<unsigned>({0, 0, 0, 15, 80}),
-                    .full_disk = dice.pick<unsigned>({0, 0, 0, 0, 2, 1}),
-                    .lies = with_lies ? dice.pick({0U, 60U, 400U}) : 0,
-                    .fuse_counts_requests = dice.one_in(3)};
-    const std::uint64_t reach = dice.pick({15, 60, 150}) * (hazards.fuse_counts_requests ? 3 : 1);
-    if (!dice.one_in(3)) hazards.fuse = dice.between(1, reach);
-    return hazards;
-  }
+Hazards Hazards::invent(Dice& dice, bool with_lies) {
+  Hazards hazards{.hiccups = dice.pick<unsigned>({0, 3, 10}),
+                  .failed_requests = dice.pick<unsigned>({0, 0, 0, 40, 300}),
+                  .failed_calls = dice.pick<unsigned>({0, 0, 0, 15, 80}),
+                  .full_disk = dice.pick<unsigned>({0, 0, 0, 0, 2, 1}),
+                  .lies = with_lies ? dice.pick({0U, 60U, 400U}) : 0,
+                  .fuse_counts_requests = dice.one_in(3)};
+  const std::uint64_t reach = dice.pick({15, 60, 150}) * (hazards.fuse_counts_requests ? 3 : 1);
+  if (!dice.one_in(3)) hazards.fuse = dice.between(1, reach);
+  return hazards;
+}
 
 /// A request takes effect when it completes, so that a sync or a death can overtake it.
 class FaultyDisk::Backend final : public aio::Backend {

@@ -16,8 +16,9 @@ struct Hazards {
   std::uint64_t failed_requests = 0;  // EIO and ENOSPC.
   std::uint64_t failed_calls = 0;     // Of syncs, renames, removals and growth.
   std::uint64_t full_disk = 0;        // Of growth alone.
-  std::uint64_t lies = 0;  // Torn, lost and misdirected writes, and wrong reads, that report success.
-  std::uint64_t fuse = 0;  // The process dies at this event.
+  std::uint64_t lies =
+      0;  // Torn, lost and misdirected writes, and wrong reads, that report success.
+  std::uint64_t fuse = 0;             // The process dies at this event.
   bool fuse_counts_requests = false;  // Otherwise only calls, which is where checkpoints happen.
 
   static Hazards invent(Dice& dice, bool with_lies);

@@ -81,7 +81,8 @@ void run_kill_schedule(std::uint64_t seed, Tally& tally) {
     const pid_t child = ::fork();
     check(child >= 0, "cannot fork");
     if (child == 0) work_until_killed(application, io, childs_dice);
-    std::this_thread::sleep_for(std::chrono::microseconds(dice.below(dice.pick({20'000, 150'000}))));
+    std::this_thread::sleep_for(
+        std::chrono::microseconds(dice.below(dice.pick({20'000, 150'000}))));
     ::kill(child, SIGKILL);
     int status = 0;
     ::waitpid(child, &status, 0);

@@ -51,8 +51,8 @@ void Ledger::reconcile(const std::vector<CheckpointInfo>& listed) {
   for (const CheckpointInfo& info : listed) {
     const auto entry = entry_for(info);
     check(entry != entries_.end(), "checkpoint {} should not exist", info.number);
-    found.push_back({info.number, entry->name, entry->extra, entry->story, true,
-                     !info.damage.empty()});
+    found.push_back(
+        {info.number, entry->name, entry->extra, entry->story, true, !info.damage.empty()});
     entries_.erase(entry);
   }
   check(std::ranges::none_of(entries_, &Entry::required), "an acknowledged checkpoint is gone");

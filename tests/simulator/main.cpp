@@ -25,11 +25,15 @@ void report_hang(int /*signal*/) {
 }
 
 int simulate(const std::string& kind, std::uint64_t count, std::uint64_t first) {
-  const auto run = std::map<std::string, void (*)(std::uint64_t, Tally&)>{
-      {"faults", run_fault_schedule}, {"ranks", run_rank_schedule}, {"kills", run_kill_schedule}}.at(kind);
+  const auto run =
+      std::map<std::string, void (*)(std::uint64_t, Tally&)>{{"faults", run_fault_schedule},
+                                                             {"ranks", run_rank_schedule},
+                                                             {"kills", run_kill_schedule}}
+          .at(kind);
   std::signal(SIGALRM, report_hang);
   Tally tally;
-  const std::uint64_t end = first + (kind == "kills" ? divide_up(count, kills_per_schedule) : count);
+  const std::uint64_t end =
+      first + (kind == "kills" ? divide_up(count, kills_per_schedule) : count);
   for (std::uint64_t seed = first; seed < end; ++seed) {
     *fmt::format_to(hang_report.data(), "seed {} hangs\n", seed) = '\0';
     ::alarm(seconds_until_hung);

@@ -160,7 +160,8 @@ void Medium::drop_unsaved_directories(const fs::path& parent, std::uint64_t perc
                                       Dice& dice) {
   for (const std::string& name : testing::names_in(parent)) {
     const fs::path path = parent / name;
-    if (fs::is_directory(path) && (saved_directories_.contains(path) || dice.percent(percent_kept))) {
+    if (fs::is_directory(path) &&
+        (saved_directories_.contains(path) || dice.percent(percent_kept))) {
       saved_directories_.insert(path);
       drop_unsaved_directories(path, percent_kept, dice);
     } else {
@@ -203,7 +204,8 @@ void Medium::rot(Dice& dice) {
 
 void Medium::mark_damaged(const fs::path& path, std::uint64_t offset, std::uint64_t size) {
   auto& damaged = node_at(path)->damaged_sectors;
-  for (std::uint64_t sector = offset / sector_bytes; sector * sector_bytes < offset + size; ++sector)
+  for (std::uint64_t sector = offset / sector_bytes; sector * sector_bytes < offset + size;
+       ++sector)
     damaged.insert(sector);
 }
 

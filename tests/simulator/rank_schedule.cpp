@@ -20,14 +20,15 @@ std::vector<T> share_of(const std::vector<T>& whole, const Ranks& ranks) {
           whole.begin() + count * (ranks.rank + 1) / ranks.count * width};
 }
 
-/// A job that shards one parameter, on a disk that fails loudly. Each step's checkpoint has a serial
-/// of its own, which grows from life to life and is also the seed of its gradient.
+/// A job that shards one parameter, on a disk that fails loudly. Each step's checkpoint has a
+/// serial of its own, which grows from life to life and is also the seed of its gradient.
 class RankSchedule {
  public:
   RankSchedule(std::uint64_t seed, Tally& tally)
       : dice_(seed), tally_(tally), disk_(root_.path(), dice_.seed(), tally) {
     if (dice_.one_in(3)) paths_.push_back(root_ / "second");
-    saved_[0] = {DType::bf16, DType::bf16, count, 0, narrowed(random_floats(count, 0), DType::bf16)};
+    saved_[0] = {DType::bf16, DType::bf16, count, 0,
+                 narrowed(random_floats(count, 0), DType::bf16)};
   }
 
   void run() {

@@ -15,7 +15,8 @@ constexpr std::size_t version_offset = 8;
 
 std::vector<store::ExtentRef> extents_in(const fs::path& manifest) {
   const Bytes bytes = read_file(manifest);
-  return store::decode_manifest(std::string(bytes.begin(), bytes.end()), manifest, store::unowned_extent)
+  return store::decode_manifest(std::string(bytes.begin(), bytes.end()), manifest,
+                                store::unowned_extent)
       .all_extents();
 }
 
@@ -199,8 +200,8 @@ TEST_F(Damage, AManifestThatComesBackAfterItsBlocksWereUsedAgainHarmsNoOther) {
   }
   flip_byte(older, 30);
   Store store = open_store();
-  EXPECT_TRUE(fails_with(ErrorCode::corrupt, {older, "used again"},
-                         [&] { store.roll_back("first"); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::corrupt, {older, "used again"}, [&] { store.roll_back("first"); }));
   EXPECT_TRUE(same(get(store, "in its place"), new_value));
 }
 
@@ -208,9 +209,8 @@ TEST_F(Damage, ADirectoryThatWasThereAlreadyHasItsNameSyncedToo) {
   options.paths = {dir / "made/before"};
   fs::create_directories(options.paths[0]);
   open();
-  EXPECT_THAT(faults.take_calls(),
-              ::testing::IsSupersetOf<std::string>(
-                  {"sync made", "sync " + dir.path().filename().native()}));
+  EXPECT_THAT(faults.take_calls(), ::testing::IsSupersetOf<std::string>(
+                                       {"sync made", "sync " + dir.path().filename().native()}));
 }
 
 }  // namespace
