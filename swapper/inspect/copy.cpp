@@ -40,7 +40,8 @@ class Draft {
         out_(out),
         path_(out.parent_path() / fmt::format(".{}.swapline-copy", out.filename().native())) {
     require_vacant(out);
-    store::make_directory(engine, path_, true);
+    store::make_directory(engine, out.parent_path(), true);
+    store::make_directory(engine, path_, false);
     aio::File& lock = lock_.emplace(path_, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
     if (!lock.lock(aio::LockKind::exclusive) || lock.is_deleted())
       throw file_error(ErrorCode::locked, out, "is being copied to by another process");

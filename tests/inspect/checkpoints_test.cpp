@@ -152,7 +152,7 @@ TEST_F(Checkpoints, ACopyAppearsWholeOrNotAtAll) {
       inspect::copy_checkpoint(store, dir / "copy", {.memory = 16_MiB, .io = faults.options()});
     } catch (const Error& error) {
       EXPECT_EQ(error.system_errno(), EIO);
-      EXPECT_TRUE(fs::exists(dir / "copy") || spared < 5 || names_in(dir.path()).size() == 1);
+      EXPECT_TRUE(fs::exists(dir / "copy") || names_in(dir.path()).size() == 1);
     }
   }
   EXPECT_THAT(names_in(dir.path()), ElementsAre("copy", "store"));
