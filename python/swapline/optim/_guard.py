@@ -56,7 +56,8 @@ class Guard:
         self.awaits_step = False  # Its update began during the backward pass.
         self._wait = wait
         self._lock = threading.Lock()
-        self._hidden = [(one, type(one), one.data) for one in (parameter, gradient)]
+        # In this order: if two parameters share a gradient, its `data` ends the other's guard.
+        self._hidden = [(one, one.data, type(one)) for one in (parameter, gradient)]
         parameter.data = stand_in
         gradient.data = stand_in if gradient.dtype == stand_in.dtype else stand_in_for(gradient)
         _guards[id(parameter)] = _guards[id(gradient)] = self
@@ -66,7 +67,7 @@ class Guard:
         if wait and self._hidden:
             self._wait()
         with self._lock, torch._C.DisableTorchFunctionSubclass():
-            for tensor, kind, data in self._hidden:
+            for tensor, data, kind in self._hidden:
                 tensor.data = data
                 if self.zero_later and tensor is self.gradient:
                     data.zero_()
