@@ -9,7 +9,7 @@
 #include "swapper/inspect/runs.hpp"
 #include "swapper/inspect/source.hpp"
 #include "swapper/inspect/survey.hpp"
-#include "swapper/optimizer/section.hpp"
+
 #include "swapper/store/volume.hpp"
 
 namespace swapline::inspect {
@@ -136,10 +136,6 @@ class ShareCopy {
         throw file_error(ErrorCode::corrupt, share_.pin.path(), "has changed during the copy");
       return store::unowned_extent({0, at.size, offset_of(*found), at.checksum});
     });
-    if (manifest.version < store::format_version && optimizer::has_section(manifest)) {
-      const optimizer::SavedState saved = optimizer::read_section(manifest);
-      optimizer::add_section(manifest, saved.layout, saved.loss_scale);
-    }
     manifest.store_id = drives_.store_id();
     manifest.drive_paths = {home};
     manifest.lifetime_bytes_written = drives_.file(0).size();

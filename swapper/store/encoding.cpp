@@ -70,11 +70,11 @@ void Decoder::require(bool condition, std::string_view problem) const {
     throw file_error(ErrorCode::corrupt, file_, fmt::format("is damaged: {}", problem));
 }
 
-std::string seal(std::string_view magic, std::string_view body) {
+std::string seal(std::string_view magic, std::string_view body, std::uint32_t version) {
   Encoder out;
   out.bytes.reserve(body.size() + 32);
   out.bytes.append(magic);
-  out.fixed(format_version);
+  out.fixed(version);
   out.fixed<std::uint64_t>(body.size());
   out.bytes.append(body);
   out.fixed(checksum_of(out.bytes.data(), out.bytes.size()));

@@ -63,7 +63,8 @@ class Decoder {
 };
 
 /// Frames `body` with an 8-byte magic, the format version, its length and a checksum.
-std::string seal(std::string_view magic, std::string_view body);
+std::string seal(std::string_view magic, std::string_view body,
+                 std::uint32_t version = format_version);
 
 /// Checks a frame, which zeros may follow, and returns its body.
 std::string_view unseal(std::string_view magic, std::string_view bytes,

@@ -88,7 +88,7 @@ std::string encode_manifest(const Manifest& manifest) {
     out.text(section.bytes);
     encode_extents(out, section.extents);
   }
-  std::string sealed = seal(magic, out.bytes);
+  std::string sealed = seal(magic, out.bytes, manifest.version);
   if (sealed.size() > largest_manifest) {
     fail(ErrorCode::invalid_argument, "the manifest would take {}; the limit is {}",
          format_size(sealed.size()), format_size(largest_manifest));

@@ -48,8 +48,8 @@ struct Manifest {
   std::string extra{};
   std::vector<std::shared_ptr<const TensorRecord>> tensors{};
   std::map<std::string, Section> sections{};
-  std::filesystem::path file{};            // Where it was read from,
-  std::uint32_t version = format_version;  // and in which format.
+  std::filesystem::path file{};            // Where it was read from.
+  std::uint32_t version = format_version;  // That of its sections, so it goes wherever they go.
 
   /// In the order in which they are encoded.
   std::vector<ExtentRef> all_extents() const;

@@ -29,6 +29,7 @@ void commit_tensors(store::TensorStore& tensors, const CheckpointOptions& option
   // An optimizer's state, if the store has one, passes through unchanged.
   manifest.info.step = tensors.base.info.step;
   manifest.sections = tensors.base.sections;
+  if (!manifest.sections.empty()) manifest.version = tensors.base.version;
   tensors.volume.history.checkpoint(std::move(manifest), options).wait();
   tensors.base.extra = options.extra;
   tensors.base_revision = revision;

@@ -50,5 +50,13 @@ TEST_P(Golden, StoresOpenToTheSameValuesAndKeepThemWhenSavedAgain) {
   EXPECT_EQ(2 * visited, names_in(folder).size());
 }
 
+TEST_P(Golden, AnOptimizersStateSurvivesACommitThatDoesNotUnderstandIt) {
+  const TempDir copy;
+  fs::copy(folder / "adamw", copy.path(), fs::copy_options::recursive);
+  Store({.paths = {copy.path()}, .memory = minimum_memory}).commit({.extra = "data position 4096"});
+  EXPECT_EQ(golden::specimens().front().visit(copy.path(), Visit::read),
+            text_of(folder / "adamw.txt"));
+}
+
 }  // namespace
 }  // namespace swapline::testing
