@@ -76,7 +76,9 @@ void make_directory(aio::Engine& engine, const fs::path& path, bool durable) {
   }
   if (!durable || file_exists(path / data_name)) return;
   // Whoever made them, here or before, may not have synced them.
-  for (fs::path child = path; may_be_unsynced(child); child = child.parent_path())
+  fs::path child = fs::canonical(path, error);
+  if (error) throw system_error(error.value(), "resolve", path);
+  for (; may_be_unsynced(child); child = child.parent_path())
     sync_directory(engine, child.parent_path());
 }
 

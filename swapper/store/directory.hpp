@@ -39,7 +39,7 @@ std::vector<std::filesystem::directory_entry> list_directory(
 
 bool file_exists(const std::filesystem::path& path);
 
-/// Creates an absolute path's directories. With `durable`, and no store there, syncs their names.
+/// Creates a directory and its parents. With `durable`, and no store there, syncs their names.
 void make_directory(aio::Engine& engine, const std::filesystem::path& path, bool durable);
 
 void sync_file(aio::Engine& engine, const aio::File& file);
