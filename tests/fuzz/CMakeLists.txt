@@ -3,8 +3,11 @@ set(sources
   aio/async/completion.cpp
   aio/async/workers.cpp
   aio/error.cpp
+  aio/file.cpp
+  aio/fork.cpp
   aio/free_ranges.cpp
   aio/pool.cpp
+  aio/trace.cpp
   aio/units.cpp
   swapper/optimizer/layout.cpp
   swapper/optimizer/section.cpp
