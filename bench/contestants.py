@@ -39,6 +39,9 @@ class Contestant:
     """By itself it has no optimizer, and shows what the passes alone take."""
 
     dtype = torch.bfloat16
+    # Whether an iteration comes before the timed one: to leave it an update to wait for, or to
+    # bring back pages that the machine has reclaimed while the others had their turns.
+    warms_up = True
 
     def __init__(self, case: Case, folder: Path) -> None:
         self.model: Any = build(case.shape, case.count, self.dtype)
@@ -51,21 +54,24 @@ class Contestant:
     def open(self, case: Case, folder: Path) -> None:
         pass
 
-    def backward(self) -> None:
-        loss_of(self.model).backward()
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
 
     def step(self) -> None:
         pass
 
     def iterate(self) -> Figures:
         before, start = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
-        self.backward()
+        loss = loss_of(self.model)
+        forward = time.perf_counter() - start
+        self.backward(loss)
         middle, cpu = time.perf_counter(), time.process_time()
         self.step()
         step, cpu = time.perf_counter() - middle, time.process_time() - cpu
         self.model.zero_grad()
         after = resource.getrusage(resource.RUSAGE_SELF)
         return {
+            "forward": forward,
             "step": step,
             "iteration": time.perf_counter() - start,
             "cpu_ns": cpu / self.count * 1e9,
@@ -73,10 +79,9 @@ class Contestant:
             "written": (after.ru_oublock - before.ru_oublock) * 512 / self.count,
         }
 
-    def measure(self, tokens: int = 0, forward_seconds: float = 0, warm: bool = False) -> Figures:
-        """With `warm`, an iteration comes first, whose update the timed one may wait for."""
+    def measure(self, tokens: int = 0, forward_seconds: float = 0) -> Figures:
         Pace.tokens, Pace.seconds_a_weight = tokens, forward_seconds / self.count
-        if warm:
+        if self.warms_up:
             self.iterate()
         figures = self.iterate()
         self.settle()
@@ -106,7 +111,7 @@ class TorchInRam(Contestant):
 
 class Swapline(Contestant):
     state: Literal["exact", "compact"] = "exact"
-    overlaps = False
+    overlaps = warms_up = False
     durable = False
 
     def open(self, case: Case, folder: Path) -> None:
@@ -134,11 +139,13 @@ class Compact(Swapline):
 
 
 class Overlapped(Swapline):
-    overlaps = True
+    overlaps = warms_up = True
 
 
 class DeepSpeed(Contestant):
     """ZeRO-3 with its optimizer state on NVMe, and its own CPU AdamW."""
+
+    warms_up = False
 
     def tune(self, config: dict[str, Any]) -> None:
         pass
@@ -167,8 +174,8 @@ class DeepSpeed(Contestant):
             model=self.model, model_parameters=self.model.parameters(), config=config
         )
 
-    def backward(self) -> None:
-        self.model.backward(loss_of(self.model))
+    def backward(self, loss: torch.Tensor) -> None:
+        self.model.backward(loss)
 
     def step(self) -> None:
         self.model.step()

@@ -123,22 +123,20 @@ def race_overlap(args: argparse.Namespace) -> None:
     }
     with lanes_of(entrants, HEADLINE, args.dir) as lanes:
         for _ in range(3):
-            step, _ = (lanes[name].runner(limited=True)()["step"] for name in (plain, hidden))
+            step, _ = (lanes[name].runner("iterate", True)()["step"] for name in (plain, hidden))
         if lanes[plain].runner("digest")() != lanes[hidden].runner("digest")():
             sys.exit("overlap has changed the weights")
-        probe = 512
-        tokens = round(
-            probe * 3 * step / lanes[alone].runner(tokens=probe, warm=True)()["iteration"]
-        )
+        tokens = 1024
+        for _ in range(2):
+            tokens = (
+                round(tokens * step / lanes[alone].runner(tokens=tokens)()["forward"] / 64) * 64
+            )
         results = {}
         for label, pace in {
             "a timed wait": {"forward_seconds": step},
             "real compute": {"tokens": tokens},
         }.items():
-            runners = {
-                name: lane.runner(limited=True, warm=name == hidden, **pace)
-                for name, lane in lanes.items()
-            }
+            runners = {name: lane.runner(limited=True, **pace) for name, lane in lanes.items()}
             results[label] = interleave(runners, args.rounds)
 
     rows = []
@@ -156,6 +154,8 @@ def race_overlap(args: argparse.Namespace) -> None:
         ["", *(cell for label in results for cell in (f"Iteration, {label}", "Beyond compute"))],
         rows,
     )
+    forwards = " and ".join(f"{one[alone]['forward']:.2f} s" for one in results.values())
+    print(f"The step alone takes {step:.2f} s, and the forward passes {forwards}.")
 
 
 def race_checkpoints(args: argparse.Namespace) -> None:
