@@ -10,7 +10,7 @@
 namespace swapline::zero3 {
 namespace {
 
-const DriverOptions& checked(const DriverOptions& options, const std::vector<Rule>& rules) {
+DriverOptions checked(const DriverOptions& options, const std::vector<Rule>& rules) {
   if (rules.empty() || !options.ranks)
     fail(ErrorCode::invalid_argument, "the driver needs a rule, and ranks");
   if (options.dtype != DType::bf16 && options.dtype != DType::f16 && options.dtype != DType::f32) {

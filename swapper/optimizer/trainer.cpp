@@ -195,7 +195,10 @@ StepResult Trainer::end_open_step(std::vector<Tile*> tiles, const StepOptions& o
 }
 
 void Trainer::apply(std::vector<Tile*> tiles, float gradient_scale, const StepOptions& options) {
-  if (options.overlap) std::ranges::stable_sort(tiles, {}, &Tile::turn);
+  if (options.overlap) {
+    for (Tile* tile : tiles) tile->turn = std::min(tile->turn, next_turn_++);  // The rest go last.
+    std::ranges::sort(tiles, {}, &Tile::turn);
+  }
   const std::shared_ptr<Update> update = new_update(gradient_scale, false);
   update->add(tiles, options.overlap);
   conclude(update, options);

@@ -119,30 +119,32 @@ Update::Plan Update::plan_for(Tile& tile) {
 }
 
 void Update::reserve_space(std::list<Plan>& plans) {
-  std::vector<std::pair<store::Reservation*, std::size_t>> wanted;
+  std::vector<std::pair<std::size_t, store::Reservation*>> wanted;
   for (Plan& plan : plans) {
     const Tile& tile = *plan.tile;
-    if (plan.output == Output::snapshot) wanted.emplace_back(&plan.snapshot, tile.state_bytes());
+    if (plan.output == Output::snapshot) wanted.emplace_back(tile.state_bytes(), &plan.snapshot);
     if (plan.output == Output::log && !plan.gradient_is_on_disk()) {
-      wanted.emplace_back(&plan.log, tile.gradient_bytes());
+      wanted.emplace_back(tile.gradient_bytes(), &plan.log);
     }
     if (tile.format.stored && !tile.weights.memory)
-      wanted.emplace_back(&plan.weights, tile.weight_bytes());
+      wanted.emplace_back(tile.weight_bytes(), &plan.weights);
   }
   // Largest first: each size is spread over the drives by itself. In tile order a slow drive would
   // get the logs, which are read less often than snapshots, and so less than its share of the
   // reads.
-  std::ranges::stable_sort(wanted, std::greater(), [](const auto& one) { return one.second; });
+  const std::multimap<std::size_t, store::Reservation*, std::greater<>> by_size(wanted.begin(),
+                                                                                wanted.end());
+  wanted.assign(by_size.begin(), by_size.end());
   // Last, so that the writes that will happen get the blocks that have been written before.
   for (Plan& plan : plans) {
     if (plan.output == Output::log && plan.reads_weights() && !plan.tile->state.memory) {
-      wanted.emplace_back(&plan.snapshot, plan.tile->state_bytes());
+      wanted.emplace_back(plan.tile->state_bytes(), &plan.snapshot);
     }
   }
   std::uint64_t backlog = 0;
-  for (const auto& [reservation, size] : wanted) backlog += round_up(size);
+  for (const auto& [size, reservation] : wanted) backlog += round_up(size);
   try {
-    for (const auto& [reservation, size] : wanted) {
+    for (const auto& [size, reservation] : wanted) {
       backlog -= round_up(size);
       *reservation = context_.volume.space.reserve(size, size, backlog);
     }

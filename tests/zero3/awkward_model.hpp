@@ -13,7 +13,7 @@ namespace swapline::testing {
 class AwkwardModel {
  public:
   static constexpr unsigned examples = 6;
-  static inline const std::vector<Rule> rules = {AdamW{.lr = 0.01}, Sgd{.lr = 30, .momentum = 0.9}};
+  static std::vector<Rule> rules() { return {AdamW{.lr = 0.01}, Sgd{.lr = 30, .momentum = 0.9}}; }
 
   /// `gpu` is needed if the layers run on one.
   AwkwardModel(unsigned rank, unsigned ranks, aio::DeviceRuntime* gpu = nullptr)
@@ -129,7 +129,7 @@ class AwkwardModel {
       }
     }
     ++step_;
-    return step_in_ram(ram_, rules, options);
+    return step_in_ram(ram_, rules(), options);
   }
 
   void copy(void* to, const void* from, std::size_t size) const {

@@ -25,7 +25,7 @@ void on_ranks(unsigned count, const DriverOptions& options, const Body& body,
     AwkwardModel model(rank->rank(), count, gpu.get());
     DriverOptions own = options;
     own.ranks = rank;
-    Driver driver(own, AwkwardModel::rules, model.layers);
+    Driver driver(own, AwkwardModel::rules(), model.layers);
     body(model, driver);
   };
   ThreadRank::run(count, run, sends_from_gpu ? gpu : nullptr);
@@ -150,7 +150,7 @@ TEST_F(DriverRanks, FailuresOfOneRankReachAllOfThem) {
     AwkwardModel model(rank->rank(), 2);
     model.layers[3].parameters[0].shape[0] += rank->rank();
     EXPECT_TRUE(fails_with(ErrorCode::layout_mismatch, {"rank 1"}, [&] {
-      Driver({.swapper = options.swapper, .ranks = rank}, AwkwardModel::rules, model.layers);
+      Driver({.swapper = options.swapper, .ranks = rank}, AwkwardModel::rules(), model.layers);
     }));
   });
 }
@@ -161,10 +161,10 @@ TEST_F(DriverRanks, WeightsThatDoNotFitAreRefusedByName) {
   AwkwardModel model(0, 1);
   model.layers[3].parameters[0].shape = {70'000};
   EXPECT_TRUE(fails_with(ErrorCode::layout_mismatch, {"wide", "70001"},
-                         [&] { Driver(options, AwkwardModel::rules, model.layers); }));
+                         [&] { Driver(options, AwkwardModel::rules(), model.layers); }));
   model.layers[3].parameters[0].name = "other";
   EXPECT_TRUE(fails_with(ErrorCode::layout_mismatch, {"other"},
-                         [&] { Driver(options, AwkwardModel::rules, model.layers); }));
+                         [&] { Driver(options, AwkwardModel::rules(), model.layers); }));
 }
 
 TEST_F(DriverRanks, StateOnTheHostIsNeverReadFromDisk) {
