@@ -56,8 +56,9 @@ class Pool {
 
     bool await_suspend(std::coroutine_handle<> coroutine);
     Lease await_resume() {
- stall = {};
- return std::move(lease); }
+      stall = {};
+      return std::move(lease);
+    }
   };
 
   /// `co_await` this for a lease on staging. Requests are served in order.

@@ -13,7 +13,8 @@ using Arrays = nb::typed<nb::mapping, nb::str, nb::any>;
 class SharedStore {
  public:
   SharedStore(const Paths& path, const Size& memory, bool durable, unsigned keep,
-              std::optional<unsigned> keep_named, const std::string& backend, const std::optional<std::filesystem::path>& trace)
+              std::optional<unsigned> keep_named, const std::string& backend,
+              const std::optional<std::filesystem::path>& trace)
       : store_(without_gil([&] {
           return std::make_unique<Store>(
               StoreOptions{listed(path),

@@ -143,8 +143,8 @@ TEST_F(SafetensorsReading, ARangeIsConvertedAsConvertDoes) {
 }
 
 TEST_F(SafetensorsReading, EitherNameOfATiedWeightLoadsIt) {
-  const Contents saved = save_random(file, {{"embedding", DType::u8, {100}, {"head"}}},
-                                     {.metadata = {{"step", "7"}}});
+  const Contents saved =
+      save_random(file, {{"embedding", DType::u8, {100}, {"head"}}}, {.metadata = {{"step", "7"}}});
   SafetensorsReader reader(file);
   EXPECT_THAT(reader.names(), ElementsAre("embedding"));
   EXPECT_THAT(reader.aliases(), ElementsAre(std::pair("head", "embedding")));
@@ -187,9 +187,9 @@ TEST_F(SafetensorsReading, ADroppedTensorFreesItsMemoryAndSparesItsNeighbours) {
 }
 
 TEST_F(SafetensorsReading, AShardManyTimesTheBudgetStreamsIntoAStore) {
-  const Contents saved = save_random(file, {{"large", DType::u8, {2, 48_MiB + 5}},
-                                            {"small", DType::u8, {3}},
-                                            {"none", DType::u8, {0}}});
+  const Contents saved = save_random(
+      file,
+      {{"large", DType::u8, {2, 48_MiB + 5}}, {"small", DType::u8, {3}}, {"none", DType::u8, {0}}});
   Store store({.paths = {dir / "store"}, .memory = 4_MiB});
   SafetensorsReader reader(file, {.memory = 4_MiB});
   const std::vector<LoadItem> items = {{"small"}, {"large"}, {"none"}};

@@ -103,10 +103,11 @@ std::vector<IoTrial::Settings> plan_trials(const BenchIoOptions& options) {
     }
     for (const std::string& backend : options.backends) {
       for (const unsigned depth : options.depths) {
-        const StoreOptions store{.paths = options.directories,
-                                 .memory = options.memory,
-                                 .durable = false,
-                                 .io = {.backend = backend, .queue_depth = depth, .trace = options.trace}};
+        const StoreOptions store{
+            .paths = options.directories,
+            .memory = options.memory,
+            .durable = false,
+            .io = {.backend = backend, .queue_depth = depth, .trace = options.trace}};
         trials.push_back({store, size, options.size / size, place, options.unaligned});
       }
     }
