@@ -96,11 +96,11 @@ class Training {
     fmt::print("{} parameters in {} blocks of width {}; {} of text\n",
                swapline::format_count(dimensions_.parameters()), dimensions_.blocks,
                dimensions_.width, format_size(text_.size()));
-    fmt::print("{} optimizer state through {} of memory on each of {} ranks, on {}\n",
+    fmt::print("{} optimizer state through {} of memory a rank; ranks: {}; backend: {}\n",
                settings_.state, format_size(driver_.swapper().stats().memory_budget),
                ranks_->count(), driver_.swapper().report().backend);
     if (const auto& resumed = driver_.resumed()) {
-      fmt::print("resumed after step {}, which {} ranks saved\n", resumed->checkpoint.step,
+      fmt::print("resumed after step {}; ranks that saved it: {}\n", resumed->checkpoint.step,
                  resumed->saved_ranks);
     }
   }

@@ -28,7 +28,7 @@ class SharedStore {
   ~SharedStore() { close(false); }
 
   template <class Action>
-  auto use(Action action) {
+  auto use(const Action& action) {
     const nb::gil_scoped_release released;
     const std::shared_lock lock(mutex_);
     return action(*store_);

@@ -83,7 +83,7 @@ void print_table(const std::vector<Json>& rows) {
         times.push_back(figure(fmt::format("{}_latency_p{}_seconds", mode, percent), 1e3));
       cells.push_back(fmt::format("{}", fmt::join(times, "/")));
     }
-    table.add(std::move(cells));
+    table.add(cells);
   }
   table.print();
   fmt::print("All data was read back and verified.\n");
