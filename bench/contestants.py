@@ -39,9 +39,6 @@ class Contestant:
     """By itself it has no optimizer, and shows what the passes alone take."""
 
     dtype = torch.bfloat16
-    # Whether an iteration comes before the timed one: to leave it an update to wait for, or to
-    # bring back pages that the machine has reclaimed while the others had their turns.
-    warms_up = True
 
     def __init__(self, case: Case, folder: Path) -> None:
         self.model: Any = build(case.shape, case.count, self.dtype)
@@ -79,9 +76,11 @@ class Contestant:
             "written": (after.ru_oublock - before.ru_oublock) * 512 / self.count,
         }
 
-    def measure(self, tokens: int = 0, forward_seconds: float = 0) -> Figures:
+    def measure(self, tokens: int = 0, forward_seconds: float = 0, warm: bool = False) -> Figures:
+        """With `warm`, an iteration comes first: to leave the timed one an update to wait for, or
+        to bring back the pages that the machine reclaimed during the others' turns."""
         Pace.tokens, Pace.seconds_a_weight = tokens, forward_seconds / self.count
-        if self.warms_up:
+        if warm:
             self.iterate()
         figures = self.iterate()
         self.settle()
@@ -111,7 +110,7 @@ class TorchInRam(Contestant):
 
 class Swapline(Contestant):
     state: Literal["exact", "compact"] = "exact"
-    overlaps = warms_up = False
+    overlaps = False
     durable = False
 
     def open(self, case: Case, folder: Path) -> None:
@@ -139,13 +138,11 @@ class Compact(Swapline):
 
 
 class Overlapped(Swapline):
-    overlaps = warms_up = True
+    overlaps = True
 
 
 class DeepSpeed(Contestant):
     """ZeRO-3 with its optimizer state on NVMe, and its own CPU AdamW."""
-
-    warms_up = False
 
     def tune(self, config: dict[str, Any]) -> None:
         pass

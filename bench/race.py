@@ -19,6 +19,7 @@ from throttle import Rates, throttled
 
 DISKS = {"limited": True, "unlimited": False}
 TUNED = "DeepSpeed, tuned"
+IN_RAM = "torch fused, fp32 in RAM"
 HEADLINE = Case("transformer", 200_000_000)
 ON_DISK = {
     TUNED: kinds.TunedDeepSpeed,
@@ -26,7 +27,7 @@ ON_DISK = {
     "Swapline, compact": kinds.Compact,
 }
 # These two need more than a machine of 24 GiB has for a billion parameters.
-HUNGRY = {"DeepSpeed, defaults": kinds.DeepSpeed, "torch fused, fp32 in RAM": kinds.TorchInRam}
+HUNGRY = {"DeepSpeed, defaults": kinds.DeepSpeed, IN_RAM: kinds.TorchInRam}
 
 
 @contextmanager
@@ -55,17 +56,30 @@ def from_cpp(args: argparse.Namespace, case: Case, state: str, limited: bool) ->
     }
 
 
-def race_steps(case: Case, args: argparse.Namespace) -> None:
-    entrants = {**ON_DISK, **(HUNGRY if case.count < 500_000_000 else {})}
+def run_heat(
+    entrants: Mapping[str, type[Contestant]], case: Case, args: argparse.Namespace
+) -> dict[str, dict[str, dict[str, float]]]:
     with lanes_of(entrants, case, args.dir) as lanes:
         for lane in lanes.values():  # Until logs and files have their steady size.
             interleave({"": lane.runner()}, 2)
         results = {}
         for disk, limited in DISKS.items():
-            runners = {name: lane.runner(limited=limited) for name, lane in lanes.items()}
+            runners = {  # A limited drive hides cold pages, from those that use it.
+                name: lane.runner(limited=limited, warm=not limited or name == IN_RAM)
+                for name, lane in lanes.items()
+            }
             for state in ("exact", "compact") if case.shape == "uniform" else ():
                 runners[f"Swapline C++, {state}"] = partial(from_cpp, args, case, state, limited)
             results[disk] = interleave(runners, args.rounds)
+        return results
+
+
+def race_steps(case: Case, args: argparse.Namespace) -> None:
+    # A billion parameters fit into 24 GiB for only one entrant at a time.
+    is_large = case.count > 500_000_000
+    heats = [{name: kind} for name, kind in ON_DISK.items()] if is_large else [ON_DISK | HUNGRY]
+    finished = [run_heat(heat, case, args) for heat in heats]
+    results = {disk: {k: v for one in finished for k, v in one[disk].items()} for disk in DISKS}
 
     rows = []
     for name, free in results["unlimited"].items():
@@ -129,14 +143,20 @@ def race_overlap(args: argparse.Namespace) -> None:
         tokens = 1024
         for _ in range(2):
             tokens = (
-                round(tokens * step / lanes[alone].runner(tokens=tokens)()["forward"] / 64) * 64
+                round(
+                    tokens * step / lanes[alone].runner(tokens=tokens, warm=True)()["forward"] / 64
+                )
+                * 64
             )
         results = {}
         for label, pace in {
             "a timed wait": {"forward_seconds": step},
             "real compute": {"tokens": tokens},
         }.items():
-            runners = {name: lane.runner(limited=True, **pace) for name, lane in lanes.items()}
+            runners = {
+                name: lane.runner(limited=True, warm=name in (alone, hidden), **pace)
+                for name, lane in lanes.items()
+            }
             results[label] = interleave(runners, args.rounds)
 
     rows = []
