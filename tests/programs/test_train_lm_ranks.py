@@ -67,7 +67,7 @@ def test_saved_on_two_ranks_it_continues_on_three_and_on_one(losses):
 
 
 def test_killing_one_rank_ends_the_job_and_the_resumed_job_matches(command, losses):
-    steps = 40
+    steps = 80
     expected = losses(2, "--steps", steps)
     chance = random.Random(1)
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
