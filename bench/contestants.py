@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import torch
 from harness import Figures
-from synthetic import Pace, build, loss_of
+from synthetic import Pace, build, finish, loss_of
 from throttle import Rates, throttled
 
 import swapline
@@ -30,6 +30,7 @@ STATE_OVER_BUDGET = 9
 class Case:
     shape: str
     count: int
+    device: str = "cpu"
 
     def budget(self, state: str) -> int:
         return max(4 << 20, int(self.count * STATE_BYTES[state] / STATE_OVER_BUDGET))
@@ -41,7 +42,7 @@ class Contestant:
     dtype = torch.bfloat16
 
     def __init__(self, case: Case, folder: Path) -> None:
-        self.model: Any = build(case.shape, case.count, self.dtype)
+        self.model: Any = build(case.shape, case.count, self.dtype, case.device)
         self.count = sum(parameter.numel() for parameter in self.model.parameters())
         start = time.perf_counter()
         self.open(case, folder)
@@ -60,11 +61,11 @@ class Contestant:
     def iterate(self) -> Figures:
         before, start = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
         loss = loss_of(self.model)
-        forward = time.perf_counter() - start
+        forward = finish() - start
         self.backward(loss)
-        middle, cpu = time.perf_counter(), time.process_time()
+        middle, cpu = finish(), time.process_time()
         self.step()
-        step, cpu = time.perf_counter() - middle, time.process_time() - cpu
+        step, cpu = finish() - middle, time.process_time() - cpu
         self.model.zero_grad()
         after = resource.getrusage(resource.RUSAGE_SELF)
         return {
@@ -93,7 +94,7 @@ class Contestant:
     def digest(self) -> str:
         digest = hashlib.blake2b()
         for parameter in self.model.parameters():
-            digest.update(parameter.detach().view(torch.uint8).numpy())
+            digest.update(parameter.detach().view(torch.uint8).cpu().numpy())
         return digest.hexdigest()
 
 
@@ -153,8 +154,9 @@ class DeepSpeed(Contestant):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = (
             False  # One rank has no use for it.
         )
+        backend = "gloo" if case.device == "cpu" else "nccl"
         torch.distributed.init_process_group(
-            "gloo", init_method=f"file://{folder}/rendezvous", rank=0, world_size=1
+            backend, init_method=f"file://{folder}/rendezvous", rank=0, world_size=1
         )
         config = {
             "train_micro_batch_size_per_gpu": 1,
@@ -183,6 +185,7 @@ class TunedDeepSpeed(DeepSpeed):
         zero = config["zero_optimization"]
         zero["sub_group_size"] = 16_000_000
         zero["offload_optimizer"].update(pipeline_read=True, pipeline_write=True, buffer_count=12)
+        zero["offload_optimizer"]["pin_memory"] = Pace.noise.is_cuda
         config["aio"] = {"block_size": 1 << 20, "queue_depth": 32, "intra_op_parallelism": 2}
 
 
@@ -190,9 +193,8 @@ _own: list[Contestant] = []
 
 
 def _enter(kind: type[Contestant], case: Case, folder: Path) -> None:
-    os.environ.update(
-        DS_ACCELERATOR="cpu", RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo"
-    )
+    os.environ.update(DS_ACCELERATOR=case.device, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # For DeepSpeed's ninja.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Logs stay out of the tables.
     _own.append(kind(case, folder))

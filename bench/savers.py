@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from contestants import Case, Contestant, Swapline
 from harness import Figures
-from synthetic import Pace, loss_of
+from synthetic import Pace, finish, loss_of
 
 import swapline
 
@@ -80,6 +80,6 @@ class Activations(Contestant):
         with self.offload if offloads else nullcontext():
             loss = loss_of(self.model)
         loss.backward()
-        seconds = time.perf_counter() - start
+        seconds = finish() - start
         self.model.zero_grad()
         return {"seconds": seconds, "written": self.offload.stats()["bytes_written"] - before}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,16 +18,43 @@ class Pace:
     noise = torch.empty(0)
 
 
+def finish() -> float:
+    """The time, once the GPU has caught up."""
+    if Pace.noise.is_cuda:
+        torch.cuda.current_stream().synchronize()
+    return time.perf_counter()
+
+
+@cache
+def _matrix_and_its_seconds() -> tuple[torch.Tensor, float]:
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=Pace.noise.device)
+    for _ in range(2):
+        start = finish()
+        for _ in range(200):
+            torch.mm(matrix, matrix)
+    return matrix, (finish() - start) / 200
+
+
+def _spend(seconds: float) -> None:
+    """A GPU is given that much work, and the host runs ahead of it."""
+    if not (Pace.noise.is_cuda and seconds):
+        time.sleep(seconds)
+        return
+    matrix, each = _matrix_and_its_seconds()
+    for _ in range(round(seconds / each)):
+        torch.mm(matrix, matrix)
+
+
 class _Waiting(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, work: int, value: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
         ctx.work, ctx.shapes = work, [weight.shape for weight in weights]
-        time.sleep(work * Pace.seconds_a_weight)
+        _spend(work * Pace.seconds_a_weight)
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        time.sleep(2 * ctx.work * Pace.seconds_a_weight)
+        _spend(2 * ctx.work * Pace.seconds_a_weight)
         gradients = [Pace.noise[: shape.numel()].view(shape).clone() for shape in ctx.shapes]
         return None, incoming, *gradients
 
@@ -54,7 +82,7 @@ class Embedding(nn.Embedding):
         if not Pace.tokens:
             return _wait(0, input, self)
         return functional.embedding(
-            torch.arange(Pace.tokens) * 7 % self.num_embeddings, self.weight
+            torch.arange(Pace.tokens, device=input.device) * 7 % self.num_embeddings, self.weight
         )
 
 
@@ -78,7 +106,7 @@ def _uniform(count: int) -> Iterator[nn.Module]:
     return (Dense(width, width, bias=False) for _ in range(layers))
 
 
-def build(shape: str, count: int, dtype: torch.dtype = torch.bfloat16) -> nn.Sequential:
+def build(shape: str, count: int, dtype: torch.dtype, device: str) -> nn.Sequential:
     """At least `count` parameters, with the same random values every time."""
     torch.manual_seed(0)
     torch.set_default_dtype(dtype)
@@ -86,7 +114,7 @@ def build(shape: str, count: int, dtype: torch.dtype = torch.bfloat16) -> nn.Seq
         model = nn.Sequential(*(_transformer if shape == "transformer" else _uniform)(count))
     torch.set_default_dtype(torch.float32)
     largest = max(parameter.numel() for parameter in model.parameters())
-    Pace.noise = torch.empty(largest, dtype=dtype).uniform_(-0.03, 0.03)
+    Pace.noise = torch.empty(largest, dtype=dtype, device=device).uniform_(-0.03, 0.03)
     for parameter in model.parameters():
         values = Pace.noise[: parameter.numel()].view(parameter.shape).clone()
         torch.utils.swap_tensors(parameter, nn.Parameter(values))
@@ -94,5 +122,5 @@ def build(shape: str, count: int, dtype: torch.dtype = torch.bfloat16) -> nn.Seq
 
 
 def loss_of(model: Any) -> torch.Tensor:
-    output: torch.Tensor = model(torch.zeros(1, dtype=Pace.noise.dtype))
+    output: torch.Tensor = model(Pace.noise.new_zeros(1))
     return output.square().mean()

@@ -49,20 +49,26 @@ const Driver& driver() {
 }
 
 /// Makes a GPU current for a while. It restores the context rather than the device number, since
-/// going back to a thread's default device would create a context on GPU 0.
+/// going back to a thread's default device would create a context on GPU 0. Meanwhile this thread's
+/// calls do not spoil a graph that another is capturing.
 class OnGpu {
  public:
   explicit OnGpu(int gpu) {
     driver_.get_context(&saved_);
     cudaSetDevice(gpu);  // A failure here fails the next call too.
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
   }
   OnGpu(const OnGpu&) = delete;
   OnGpu& operator=(const OnGpu&) = delete;
-  ~OnGpu() { driver_.set_context(saved_); }
+  ~OnGpu() {
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+    driver_.set_context(saved_);
+  }
 
  private:
   const Driver& driver_ = driver();
   CUcontext saved_ = nullptr;
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 /// Owns a CUDA resource. A forked child, where CUDA is unusable, does not release it.
@@ -184,6 +190,14 @@ class CudaQueue final : public DeviceQueue {
     require(cudaPointerGetAttributes(&attributes, address), "cudaPointerGetAttributes");
     return attributes.type == cudaMemoryTypeManaged ||
            (attributes.type == cudaMemoryTypeDevice && attributes.device == gpu_);
+  }
+
+  bool is_capturing(Stream stream) override {
+    const OnGpu current(gpu_);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    require(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status),
+            "cudaStreamIsCapturing");
+    return status != cudaStreamCaptureStatusNone;
   }
 
  private:

@@ -44,8 +44,16 @@ void Devices::check_memory(Place place, const void* data, std::size_t size) {
   if (data == nullptr) {
     fail(ErrorCode::invalid_argument, "it has a shape but no memory (its pointer is null)");
   }
-  if (place.on_host() || pipeline(place.gpu).queue().owns(data)) return;
-  fail(ErrorCode::invalid_argument, "its memory is said to be on {}, but is not", place.name());
+  if (place.on_host()) return;
+  DeviceQueue& queue = pipeline(place.gpu).queue();
+  if (!queue.owns(data)) {
+    fail(ErrorCode::invalid_argument, "its memory is said to be on {}, but is not", place.name());
+  }
+  if (queue.is_capturing(place.stream)) {
+    fail(ErrorCode::invalid_state,
+         "its stream is capturing a CUDA graph, which cannot replay disk I/O; make this call "
+         "outside the capture");
+  }
 }
 
 Capability Devices::probe() {

@@ -47,6 +47,7 @@ class DeviceQueue {
   virtual void check() = 0;        // Throws if the GPU has failed.
   virtual void synchronize() = 0;  // Blocks until every stream of the GPU is idle.
   virtual bool owns(const void* address) = 0;
+  virtual bool is_capturing(Stream stream) = 0;  // Its work goes into a graph, and is not run.
 };
 
 class DeviceRuntime {

@@ -200,6 +200,25 @@ TEST_P(GpuPipeline, MemoryThatIsNotOnTheNamedGpuIsRefused) {
   EXPECT_FALSE(store.contains("t"));
 }
 
+TEST_P(GpuPipeline, AGraphCaptureIsNeitherJoinedNorSpoiled) {
+  Store store = open();
+  const Bytes data = random_bytes(12_MiB, 1);
+  Array tensor = upload(data);
+  tensor.view.place.stream = gpu->new_stream(0);
+  store.put("t", tensor.view).wait();
+  TensorView captured = tensor.view;
+  captured.place.stream = gpu->new_stream(0);
+
+  gpu->stall(tensor.view.place, 400ms);  // Long enough for the GPU's health to be polled.
+  const Transfer pending = store.put("t", tensor.view);
+  gpu->capture(captured.place, [&] {
+    EXPECT_TRUE(fails_with(ErrorCode::invalid_state, {"\"t\"", "CUDA graph"},
+                           [&] { store.get("t", captured); }));
+    pending.wait();
+  });
+  EXPECT_TRUE(same(get(store, "t"), data));
+}
+
 TEST_P(GpuPipeline, AGpuFaultFailsTheWaitersAndKeepsTheOldValue) {
   const auto crash_during_a_put = [this] {
     bool as_expected = false;

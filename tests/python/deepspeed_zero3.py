@@ -38,12 +38,12 @@ def train(zero, nvme_path):
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     torch.manual_seed(1 + torch.distributed.get_rank())
     for _ in range(STEPS):
-        engine.backward((engine(torch.randn(4, 37)) - 1).square().mean())
+        engine.backward((engine(torch.randn(4, 37).to(engine.device)) - 1).square().mean())
         engine.step()
     weights = []
     for parameter in model.parameters():
         with deepspeed.zero.GatheredParameters(parameter):
-            weights.append(parameter.detach().clone())
+            weights.append(parameter.detach().to("cpu", copy=True))
     swapper = getattr(engine.optimizer, "optimizer_swapper", None)
     handle = getattr(swapper, "aio_handle", None) or getattr(swapper, "read_aio_handle", None)
     return {
@@ -59,10 +59,11 @@ def main():
     folder = Path(sys.argv[1])
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes a minute to compile.
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    backend = "gloo" if os.environ["DS_ACCELERATOR"] == "cpu" else "nccl"
     torch.distributed.init_process_group(
-        "gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=ranks
+        backend, init_method=f"file://{folder}/rendezvous", rank=rank, world_size=ranks
     )
-    deepspeed.init_distributed("gloo")
+    deepspeed.init_distributed(backend)
 
     def nvme(name, **more):
         return {"device": "nvme", "nvme_path": str(folder / name), **more}

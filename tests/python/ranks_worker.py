@@ -1,4 +1,4 @@
-"""Run by test_ranks.py under torchrun, on two gloo ranks."""
+"""Run by test_ranks.py under torchrun, on two gloo ranks, which can share a GPU."""
 
 import shutil
 import sys
@@ -20,15 +20,16 @@ import swapline
 
 RULE = {"lr": 3e-3, "eps": 1e-4}
 CLIP = 0.05
+DEVICE = sys.argv[3]
 
 
 def wrapped(kind, seed=0):
-    model = make_model(seed)
+    model = make_model(seed, DEVICE)
     if kind == "ddp":
         return DistributedDataParallel(model, find_unused_parameters=True)
     model.convolution.to(memory_format=torch.contiguous_format)  # FSDP takes neither of these.
     model.empty.requires_grad_(False)
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
     for part in (model.wide, model.sometimes, model):
         fully_shard(part, mesh=mesh)
     return model
@@ -59,7 +60,7 @@ def assert_same(weights, expected):
 
 
 def follows_one_process(kind, path):
-    reference = make_model()
+    reference = make_model(0, DEVICE)
     plain = torch.optim.AdamW(reference.parameters(), **RULE)
     for step in range(5):
         plain.zero_grad()
@@ -78,7 +79,7 @@ def follows_one_process(kind, path):
     assert 0.45 < optimizer.stats()["disk_in_use"] / (12 * count) < 0.6
     if kind == "ddp" and dist.get_rank() == 0:
         ours, theirs = optimizer.state_dict()["state"], plain.state_dict()["state"]
-        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-6)
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-6, check_device=False)
     dist.barrier()
 
 
@@ -139,7 +140,7 @@ def distributed_checkpoint_resumes(kind, path):
 
 
 def models_that_are_not_replicas_are_not_mixed(_, path):
-    model = make_model()
+    model = make_model(0, DEVICE)
     optimizer = swapline.optim.AdamW(model.parameters(), path=path)
     with pytest.raises(swapline.Error, match="process_group=False"):
         train(model, optimizer, [0])
@@ -157,6 +158,10 @@ def rank_zero_saves_after_the_others_have_ended(kind, path):
 
 
 if __name__ == "__main__":
+    if DEVICE == "cuda":
+        torch.cuda.set_device(0)
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.deterministic = True
     dist.init_process_group("gloo")
     for case in (
         follows_one_process,

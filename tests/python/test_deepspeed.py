@@ -383,7 +383,12 @@ def test_ds_io(python, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_zero3_learns_the_same_weights_as_with_cpu_offload(child_environment, tmp_path, ranks):
+def test_zero3_learns_the_same_weights_as_with_cpu_offload(
+    child_environment, tmp_path, ranks, device
+):
+    if device == "cuda" and torch.cuda.device_count() < ranks:
+        pytest.skip("NCCL needs a GPU for each rank")
+    child_environment.update(DS_ACCELERATOR=device, NCCL_SOCKET_IFNAME="lo")
     script = Path(__file__).with_name("deepspeed_zero3.py")
     workers = [
         subprocess.Popen(

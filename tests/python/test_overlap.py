@@ -90,7 +90,8 @@ def stepped(model, path, **options):
         lambda model: model.weight.T,
         lambda model: model.weight[-1],
         lambda model: torch.cat(tensors=[model.weight]),
-        lambda model: torch.from_numpy(model.weight.detach().numpy()),
+        lambda model: torch.from_numpy(model.weight.numpy(force=True)),
+        lambda model: torch.from_numpy(model.weight.detach().cpu().numpy()),
         lambda model: torch.empty(1000, 1000).copy_(model.weight),
         lambda model: model.state_dict()["weight"],
         lambda model: saved_and_loaded(model.state_dict())["weight"],
@@ -104,8 +105,8 @@ def stepped(model, path, **options):
         lambda model: torch.compile(lambda: model.weight * 1, backend="eager")(),
     ],
 )
-def test_every_way_to_a_weight_waits(tmp_path, read):
-    model = Late()
+def test_every_way_to_a_weight_waits(tmp_path, read, device):
+    model = Late().to(device)
     with stepped(model, tmp_path) as optimizer:
         assert optimizer.stats()["overlapped"] == 2
         seen = read(model)
@@ -134,16 +135,16 @@ def test_a_call_that_cannot_wait_raises(tmp_path):
         lambda model: model.zero_grad(set_to_none=False),
     ],
 )
-def test_gradients_zeroed_in_place_spoil_no_update(tmp_path, change):
-    model = Late()
+def test_gradients_zeroed_in_place_spoil_no_update(tmp_path, change, device):
+    model = Late().to(device)
     with stepped(model, tmp_path):
         change(model)
         assert (model.weight == 1).all()
         assert not model.weight.grad.any()
 
 
-def test_weights_written_during_the_update_win(tmp_path):
-    model = Late()
+def test_weights_written_during_the_update_win(tmp_path, device):
+    model = Late().to(device)
     with stepped(model, tmp_path) as optimizer:
         model.load_state_dict(Late().state_dict())
         optimizer.wait()
@@ -167,22 +168,22 @@ def test_compiled_modules_see_whole_weights(tmp_path):
             assert model[0]() == 1
 
 
-def test_a_checkpoint_behind_the_update_resumes_to_the_same_bits(tmp_path):
-    model, optimizer = open_run(tmp_path, True, resume=True)
+def test_a_checkpoint_behind_the_update_resumes_to_the_same_bits(tmp_path, device):
+    model, optimizer = open_run(tmp_path, True, device, resume=True)
     for step in range(4):
         train(model, optimizer, [step])
         optimizer.checkpoint()
     train(model, optimizer, [4, 5])
     optimizer.close()
-    resumed, optimizer = open_run(tmp_path, True, seed=1, resume=True)
+    resumed, optimizer = open_run(tmp_path, True, device, seed=1, resume=True)
     train(resumed, optimizer, [4, 5, 6])
     optimizer.roll_back(optimizer.checkpoints()[-1]["number"])
     train(resumed, optimizer, [4, 5])
     assert_same(resumed, model)
 
 
-def test_dropping_the_optimizer_gives_the_model_back(tmp_path):
-    model = Late()
+def test_dropping_the_optimizer_gives_the_model_back(tmp_path, device):
+    model = Late().to(device)
     optimizer = weakref.ref(stepped(model, tmp_path))
     gc.collect()
     assert optimizer() is None

@@ -10,7 +10,7 @@ def launch(environment, ranks, script, *arguments):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
         [*launcher, *loopback, Path(__file__).with_name(script), *map(str, arguments)],
-        env={**environment, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+        env={**environment, "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=600,
@@ -21,11 +21,12 @@ def launch(environment, ranks, script, *arguments):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_two_ranks(kind, tmp_path, environment):
-    launch(environment, 2, "ranks_worker.py", kind, tmp_path)
+def test_two_ranks(kind, tmp_path, environment, device):
+    launch(environment, 2, "ranks_worker.py", kind, tmp_path, device)
     assert list(tmp_path.rglob("swapline-scratch-*")) == []
 
 
 def test_a_job_continues_on_another_number_of_ranks(tmp_path, environment):
+    on_host = {**environment, "CUDA_VISIBLE_DEVICES": ""}
     for turn, ranks in enumerate((2, 3, 1)):
-        launch(environment, ranks, "resharding_worker.py", tmp_path, 2 * turn, 2 * turn + 2)
+        launch(on_host, ranks, "resharding_worker.py", tmp_path, 2 * turn, 2 * turn + 2)

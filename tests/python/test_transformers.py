@@ -13,6 +13,12 @@ transformers = pytest.importorskip("transformers")
 MODEL = "distilbert/distilgpt2"
 
 
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """It remembers one device for the whole process."""
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
 @pytest.fixture(scope="module")
 def batches(text):
     try:
@@ -62,21 +68,21 @@ def test_distilgpt2_follows_torchs_losses(
     assert losses == pytest.approx(expected, abs=tolerance)
 
 
-def test_the_trainer_saves_and_resumes(tmp_path):
+def test_the_trainer_saves_and_resumes(tmp_path, device):
     tokens = torch.randint(100, (64, 16))
     dataset = [{"input_ids": row, "labels": row} for row in tokens]
 
     def run(seed, output, resume_from=None):
         torch.manual_seed(seed)
         config = transformers.GPT2Config(vocab_size=100, n_embd=96, n_layer=2, n_head=2)
-        model = transformers.GPT2LMHeadModel(config)
+        model = transformers.GPT2LMHeadModel(config).to(device)
         arguments = transformers.TrainingArguments(
             tmp_path / output,
             max_steps=6,
             save_steps=3,
             warmup_steps=2,
             report_to=[],
-            use_cpu=True,
+            use_cpu=device == "cpu",
             disable_tqdm=True,
         )
         optimizer = swapline.optim.AdamW(model.named_parameters(), path=tmp_path, memory="4MiB")
@@ -90,10 +96,10 @@ def test_the_trainer_saves_and_resumes(tmp_path):
     assert_same(run(0, "whole"), run(1, "resumed", str(tmp_path / "whole/checkpoint-3")))
 
 
-def test_accelerate_saves_and_resumes(tmp_path):
+def test_accelerate_saves_and_resumes(tmp_path, device):
     def prepare(seed):
-        accelerator = accelerate.Accelerator(cpu=True)
-        model = make_model(seed, dtype=torch.bfloat16)
+        accelerator = accelerate.Accelerator(cpu=device == "cpu")
+        model = make_model(seed, device, torch.bfloat16)
         optimizer = swapline.optim.AdamW(model.parameters(), path=tmp_path, memory="4MiB")
         return accelerator, *accelerator.prepare(model, optimizer)
 
@@ -123,14 +129,14 @@ def test_the_example_resumes_where_it_stopped(root, text, tmp_path, environment)
 
 
 @pytest.mark.parametrize("in_backward", [False, True])
-def test_overlap_changes_nothing_that_gpt2_learns_says_or_saves(tmp_path, in_backward):
+def test_overlap_changes_nothing_that_gpt2_learns_says_or_saves(tmp_path, in_backward, device):
     config = transformers.GPT2Config(n_layer=2, n_embd=128, n_head=2, vocab_size=5000)
     results = []
     for overlaps in (False, True):
         torch.manual_seed(0)
-        model = transformers.GPT2LMHeadModel(config)
+        model = transformers.GPT2LMHeadModel(config).to(device)
         model.activation_checkpointing_enable()
-        batch = torch.randint(5000, (2, 16))
+        batch = torch.randint(5000, (2, 16), device=device)
         optimizer = swapline.optim.AdamW(model.named_parameters(), path=tmp_path, memory="4MiB")
         if overlaps:
             optimizer.overlap(model, in_backward=in_backward)

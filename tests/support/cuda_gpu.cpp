@@ -88,6 +88,14 @@ class CudaGpu final : public Gpu {
     runtime()->allocate(place.gpu, 64_MiB).reset();
   }
 
+  void capture(Place place, const std::function<void()>& body) override {
+    require(cudaStreamBeginCapture(stream_of(place), cudaStreamCaptureModeGlobal));
+    body();
+    cudaGraph_t graph = nullptr;
+    require(cudaStreamEndCapture(stream_of(place), &graph));
+    cudaGraphDestroy(graph);
+  }
+
  private:
   cudaLibrary_t library_ = load_kernels();
   std::vector<cudaStream_t> streams_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 
 #include "aio/device/runtime.hpp"
@@ -23,6 +24,8 @@ class Gpu {
   virtual void crash(Place place, std::chrono::milliseconds after) = 0;
   /// Makes calls that lock the driver until every stream has drained.
   virtual void block_the_driver(Place place) = 0;
+  /// Runs `body` while the stream captures a graph. Throws if that spoils the capture.
+  virtual void capture(Place place, const std::function<void()>& body) = 0;
 };
 
 /// Two GPUs made of threads. Their memory cannot be touched from the host.

@@ -131,6 +131,7 @@ class Machine : public aio::DeviceRuntime {
   }
 
   std::atomic<bool> crashed = false;
+  std::atomic<Stream> capturing = nullptr;
   std::shared_mutex driver;
 
  private:
@@ -192,6 +193,9 @@ class Queue final : public aio::DeviceQueue {
     check();
     return gpu_of(address) == gpu_;
   }
+  bool is_capturing(Stream stream) override {
+    return stream != nullptr && stream == machine_.capturing;
+  }
 
  private:
   Machine& machine_;
@@ -222,6 +226,12 @@ class SimulatedGpu final : public Gpu {
   void block_the_driver(Place /*place*/) override {
     const std::lock_guard lock(machine_->driver);
     machine_->synchronize();
+  }
+
+  void capture(Place place, const std::function<void()>& body) override {
+    machine_->capturing = place.stream;
+    body();
+    machine_->capturing = nullptr;
   }
 
  private:

@@ -1,0 +1,133 @@
+#!/usr/bin/env python3
+"""Races Swapline against its peers with the model on a GPU, and the drive at its own speed."""
+
+import argparse
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+import contestants as kinds
+import race_load
+import torch
+from contestants import Case, Lane
+from harness import Figures, interleave, make_parser, print_table
+from safetensors.torch import load_file
+from synthetic import Pace, build, finish, loss_of
+
+import swapline
+
+ALONE, TUNED = "The passes alone", "DeepSpeed, tuned"
+PLAIN, HIDDEN = "Swapline", "Swapline, overlap"
+ENTRANTS = {
+    ALONE: kinds.Contestant,
+    TUNED: kinds.TunedDeepSpeed,
+    PLAIN: kinds.Swapline,
+    "Swapline, compact": kinds.Compact,
+    HIDDEN: kinds.Overlapped,
+}
+
+
+def race_steps(args: argparse.Namespace) -> None:
+    case = Case("transformer", 200_000_000, "cuda")
+    with ExitStack() as stack, ThreadPoolExecutor(len(ENTRANTS)) as starters:
+        started = starters.map(lambda kind: Lane(kind, case, args.dir), ENTRANTS.values())
+        lanes = {
+            name: stack.enter_context(closing(lane))
+            for name, lane in zip(ENTRANTS, started, strict=True)
+        }
+        steps = interleave({name: lane.runner() for name, lane in lanes.items()}, 2 + args.rounds)
+        if lanes[PLAIN].runner("digest")() != lanes[HIDDEN].runner("digest")():
+            sys.exit("overlap has changed the weights")
+        forward = steps[PLAIN]["step"]
+        runners = {
+            name: lane.runner(forward_seconds=forward, warm=name == HIDDEN)
+            for name, lane in lanes.items()
+        }
+        whole = interleave(runners, args.rounds)
+
+    beyond = {name: one["iteration"] - whole[ALONE]["iteration"] for name, one in whole.items()}
+    rows = [[ALONE, "", "", f"{whole[ALONE]['iteration']:.2f}", ""]]
+    for name in list(ENTRANTS)[1:]:
+        step = steps[name]["step"]
+        rows.append(
+            [
+                name,
+                "" if name == HIDDEN else f"{step:.2f} ({steps[TUNED]['step'] / step:.1f}x)",
+                "" if name == HIDDEN else f"{steps[name]['cpu_ns']:.1f}",
+                f"{whole[name]['iteration']:.2f}",
+                f"{beyond[name]:.2f} ({beyond[name] / beyond[TUNED]:.1%})",
+            ]
+        )
+    print_table(["200M, transformer", "Step", "CPU", "Iteration", "Beyond compute"], rows)
+
+
+def race_activations(args: argparse.Namespace) -> None:
+    model = build("transformer", 200_000_000, torch.bfloat16, "cuda")
+    Pace.tokens = 4096
+
+    def passes(saving: torch.autograd.graph.saved_tensors_hooks | ExitStack) -> Figures:
+        start = finish()
+        with saving:
+            loss = loss_of(model)
+        held = torch.cuda.memory_allocated()
+        loss.backward()
+        model.zero_grad()
+        return {"seconds": finish() - start, "held": held}
+
+    offload = partial(swapline.offload_activations, args.dir)
+    runners = {
+        "torch, on the GPU": partial(passes, ExitStack()),
+        "torch, in pinned RAM": partial(passes, torch.autograd.graph.save_on_cpu(pin_memory=True)),
+        "Swapline, all in 2 GiB": partial(passes, offload(memory="2GiB")),
+        "Swapline, through 256 MiB": partial(passes, offload()),
+    }
+    interleave(runners, 1)
+    rows = [
+        [name, f"{one['seconds']:.3f}", f"{one['held'] / 1e6:.0f}"]
+        for name, one in interleave(runners, args.rounds).items()
+    ]
+    print_table(["Activations", "Both passes, s", "On the GPU between them, MB"], rows)
+
+
+def race_loading(args: argparse.Namespace) -> None:
+    weights = race_load.transformer(1 << 30)
+    size = sum(tensor.nbytes for tensor in weights.values())
+    with tempfile.TemporaryDirectory(dir=args.dir) as folder:
+        file = Path(folder) / "model.safetensors"
+        weights = {name: tensor.cuda() for name, tensor in weights.items()}
+        savers = {
+            "Python": partial(race_load.timed, lambda: swapline.save_checkpoint(file, weights)),
+            race_load.RIVAL: partial(
+                race_load.timed, lambda: race_load.save_and_sync(weights, file)
+            ),
+        }
+        race_load.report("From the GPU, saved and synced", size, savers, args.rounds)
+        loaders = {
+            race_load.RIVAL: partial(load_file, file, device="cuda"),
+            "Python": partial(swapline.load_checkpoint, file, place="device"),
+        }
+        for warm in (False, True):
+            runners = {
+                name: partial(race_load.with_cache, file, warm, partial(race_load.timed, load))
+                for name, load in loaders.items()
+            }
+            title = f"To the GPU, {'warm' if warm else 'cold'}"
+            race_load.report(title, size, runners, args.rounds)
+
+
+SECTIONS = {"step": race_steps, "activations": race_activations, "load": race_loading}
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    args = parser.parse_args()
+    for name in args.only:
+        SECTIONS[name](args)
+
+
+if __name__ == "__main__":
+    main()
