@@ -1,7 +1,5 @@
 #include "aio/engine.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <cstring>
 
@@ -28,11 +26,7 @@ unsigned checked_worker_count(std::uint64_t memory, const IoOptions& options) {
     fail(ErrorCode::invalid_argument, "threads must be at most {}, not {}", most_threads,
          options.threads);
   }
-  if (options.threads > 0) return options.threads;
-  constexpr int most_by_default = 16;
-  cpu_set_t allowed;
-  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return most_by_default;
-  return std::min(CPU_COUNT(&allowed), most_by_default);
+  return options.threads > 0 ? options.threads : default_thread_count();
 }
 
 Task copy_some(std::span<const Copy> copies) {

@@ -1,6 +1,7 @@
 #include "aio/async/workers.hpp"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <csignal>
@@ -53,6 +54,13 @@ std::jthread start_thread(const char* name, std::function<void()> body) {
   } catch (const std::system_error& error) {
     fail(ErrorCode::unavailable, "cannot start a thread: {}", error.what());
   }
+}
+
+unsigned default_thread_count() {
+  constexpr int most = 16;
+  cpu_set_t allowed;
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return most;
+  return std::min(CPU_COUNT(&allowed), most);
 }
 
 Workers::Workers(const char* name, unsigned count) {

@@ -30,6 +30,9 @@ class IeeeScope {
 /// Starts a library thread: it takes no signals, and computes within an `IeeeScope`.
 std::jthread start_thread(const char* name, std::function<void()> body);
 
+/// One for each core that this process may use, up to 16.
+unsigned default_thread_count();
+
 /// The threads on which coroutines resume. They must be idle when this is destroyed.
 class Workers {
  public:

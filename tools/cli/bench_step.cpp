@@ -35,10 +35,9 @@ class RandomTensors {
  public:
   RandomTensors(Place place, DType dtype, std::uint64_t count, float reach, std::uint64_t seed)
       : buffer_(place, bytes_of(dtype, count)), place_(place), dtype_(dtype) {
-    std::vector<float> values;
     buffer_.visit(
         0, bytes_of(dtype, count), true, [&](std::size_t offset, std::span<std::byte> part) {
-          values.resize(part.size() / bytes_of(dtype, 1));
+          std::vector<float> values(part.size() / bytes_of(dtype, 1));
           std::uint64_t index = (seed << 48U) + offset;
           for (float& value : values)
             value =

@@ -46,10 +46,9 @@ void IoTrial::fill(Stretch stretch, bool with_data) const {
 
 void IoTrial::verify(Stretch stretch) const {
   const std::uint64_t size = settings_.tensor_size;
-  std::vector<std::byte> expected;
   buffer_.visit(offset_of(stretch.slot), stretch.count * size, false,
                 [&](std::size_t offset, std::span<std::byte> part) {
-                  expected.resize(part.size());
+                  std::vector<std::byte> expected(part.size());
                   make_pattern(stretch.first * size + offset, expected);
                   if (std::memcmp(expected.data(), part.data(), part.size()) == 0) return;
                   const std::size_t wrong =

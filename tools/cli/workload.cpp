@@ -4,9 +4,11 @@
 
 #include <charconv>
 #include <cstdlib>
+#include <future>
 #include <vector>
 
 #include "aio/alignment.hpp"
+#include "aio/async/workers.hpp"
 #include "aio/device/runtime.hpp"
 #include "aio/fail.hpp"
 #include "swapline/units.hpp"
@@ -45,16 +47,25 @@ Buffer::Buffer(Place place, std::size_t size) : place_(place) {
 
 void Buffer::visit(std::size_t offset, std::size_t size, bool writes, const Visit& visit) const {
   constexpr std::size_t part_size = 4_MiB;
-  std::vector<std::byte> mirror(place_.on_host() ? 0 : part_size);
-  for (std::size_t at = offset; at < offset + size; at += part_size) {
-    const std::span<std::byte> part(place_.on_host() ? data() + at : mirror.data(),
-                                    std::min(part_size, offset + size - at));
-    if (!place_.on_host() && !writes)
-      aio::cuda_runtime()->copy_now(place_.gpu, part.data(), data() + at, part.size());
-    visit(at - offset, part);
-    if (!place_.on_host() && writes)
-      aio::cuda_runtime()->copy_now(place_.gpu, data() + at, part.data(), part.size());
-  }
+  const std::size_t parts = divide_up(size, part_size);
+  const std::size_t lanes = std::min<std::size_t>(parts, aio::default_thread_count());
+  const auto run_lane = [&](std::size_t lane) {
+    std::vector<std::byte> mirror(place_.on_host() ? 0 : std::min(part_size, size));
+    for (std::size_t at = lane * part_size; at < size; at += lanes * part_size) {
+      std::byte* const own = data() + offset + at;
+      const std::span part(place_.on_host() ? own : mirror.data(), std::min(part_size, size - at));
+      if (!place_.on_host() && !writes)
+        aio::cuda_runtime()->copy_now(place_.gpu, part.data(), own, part.size());
+      visit(at, part);
+      if (!place_.on_host() && writes)
+        aio::cuda_runtime()->copy_now(place_.gpu, own, part.data(), part.size());
+    }
+  };
+  std::vector<std::future<void>> others;
+  for (std::size_t lane = 1; lane < lanes; ++lane)
+    others.push_back(std::async(std::launch::async, run_lane, lane));
+  run_lane(0);
+  for (std::future<void>& other : others) other.get();
 }
 
 }  // namespace swapline::cli

@@ -29,8 +29,8 @@ class Buffer {
 
   std::byte* data() const { return memory_.get(); }
 
-  /// Calls `visit` with each part of a range, as host memory, and its offset. With `writes`, what
-  /// it leaves there goes into the buffer; otherwise it sees what the buffer holds.
+  /// Calls `visit`, on several threads, with each part of a range as host memory, and its offset.
+  /// With `writes`, what it leaves there goes into the buffer; otherwise it sees what that holds.
   using Visit = std::function<void(std::size_t offset, std::span<std::byte> part)>;
   void visit(std::size_t offset, std::size_t size, bool writes, const Visit& visit) const;
 
