@@ -8,6 +8,7 @@ target_sources(swapline PRIVATE
   device/devices.cpp
   device/pipeline.cpp
   device/watcher.cpp
+  backlog.cpp
   disk_queue.cpp
   engine.cpp
   error.cpp

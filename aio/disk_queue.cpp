@@ -18,7 +18,7 @@ constexpr unsigned most_retries = 1000;
 
 }  // namespace
 
-struct DiskQueue::Job : Request {
+struct DiskQueue::Job : Backlog::Entry {
   std::size_t optional_tail = 0;
   unsigned retries = 0;
   Join* join = nullptr;
@@ -41,7 +41,7 @@ DiskQueue::Doorbell::Doorbell() : descriptor_(::eventfd(0, EFD_CLOEXEC)) {
 DiskQueue::Doorbell::~Doorbell() { ::close(descriptor_); }
 
 DiskQueue::DiskQueue(const IoOptions& options, std::span<std::byte> pool, Workers& workers)
-    : workers_(workers), depth_(options.queue_depth) {
+    : workers_(workers), depth_(options.queue_depth), backlog_(depth_) {
   const BackendSetup setup{depth_, doorbell_.descriptor(), pool};
   backend_ = open_backend(options.backend, setup, report_);
   std::ranges::move(backend_->capabilities(), std::back_inserter(report_.capabilities));
@@ -69,11 +69,11 @@ Task DiskQueue::transfer(Direction direction, FileRange range) {
     std::size_t at = 0;
     for (Job& job : jobs) {
       const std::size_t size = std::min(largest_request, range.size - at);
-      job = {{direction, range.file, range.offset + at, range.data + at, size},
+      job = {{{direction, range.file, range.offset + at, range.data + at, size}},
              &job == &jobs.back() ? range.optional_tail : 0,
              0,
              &join};
-      waiting_.push_back(&job);
+      backlog_.add(job);
       at += size;
     }
     wake = std::exchange(asleep_, false);
@@ -83,21 +83,23 @@ Task DiskQueue::transfer(Direction direction, FileRange range) {
 }
 
 void DiskQueue::serve() {
-  std::vector<Request*> batch;  // Begins each round with the requests to try again.
+  std::vector<Request*> batch;
   std::vector<Request*> finished;
-  std::size_t in_flight = 0;
   while (true) {
     {
       const std::lock_guard lock(mutex_);
       if (stopping_) return;
-      for (; !waiting_.empty() && in_flight + batch.size() < depth_; waiting_.pop_front()) {
-        batch.push_back(waiting_.front());
-      }
-      asleep_ = waiting_.empty();  // With a backlog, the next completion rings anyway.
+      for (Request* request : finished) backlog_.land(static_cast<Job&>(*request));
+      backlog_.take(batch);
+      asleep_ = !backlog_.is_full();  // Otherwise only a completion can help, and that rings.
     }
+    // The drive gets its next requests first, since a worker that wakes may take this core.
     if (!batch.empty()) backend_->submit(batch);
-    in_flight += batch.size();
     batch.clear();
+    for (Request* request : finished) {
+      if (Job& job = static_cast<Job&>(*request); !settle(job)) try_again(job);
+    }
+    finished.clear();
 
     backend_->reap(finished);
     if (finished.empty()) {
@@ -105,12 +107,13 @@ void DiskQueue::serve() {
       eventfd_read(doorbell_.descriptor(), &rings);
       backend_->reap(finished);
     }
-    in_flight -= finished.size();
-    for (Request* request : finished) {
-      if (!settle(static_cast<Job&>(*request))) batch.push_back(request);
-    }
-    finished.clear();
   }
+}
+
+void DiskQueue::try_again(Job& job) {
+  const std::lock_guard lock(mutex_);
+  backlog_.add(job);
+  eventfd_write(doorbell_.descriptor(), 1);
 }
 
 /// Acts on a completion. Returns false if the job, now advanced, must be submitted again.

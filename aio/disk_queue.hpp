@@ -1,14 +1,13 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 #include "aio/async/completion.hpp"
-#include "aio/backends/backend.hpp"
+#include "aio/backlog.hpp"
 
 namespace swapline::aio {
 
@@ -59,6 +58,7 @@ class DiskQueue {
 
   void serve();
   bool settle(Job& job);
+  void try_again(Job& job);
 
   Workers& workers_;
   unsigned depth_;
@@ -69,7 +69,7 @@ class DiskQueue {
   std::atomic<std::uint64_t> bytes_written_ = 0;
 
   std::mutex mutex_;
-  std::deque<Request*> waiting_;
+  Backlog backlog_;
   bool asleep_ = false;
   bool stopping_ = false;
   std::jthread thread_;

@@ -27,6 +27,7 @@ File::File(std::filesystem::path path, int flags) : path_(std::move(path)) {
   descriptor_ = static_cast<int>(
       TEMP_FAILURE_RETRY(::open(path_.c_str(), (flags & ~O_DIRECT) | O_CLOEXEC, mode)));
   if (descriptor_ < 0) throw system_error(errno, "open", path_);
+  if (struct stat status{}; ::fstat(descriptor_, &status) == 0) device_ = status.st_dev;
   // Set afterwards, because an open that rejects O_DIRECT has already created the file.
   direct_ = (flags & O_DIRECT) != 0 && ::fcntl(descriptor_, F_SETFL, O_DIRECT) == 0;
 }
@@ -34,6 +35,7 @@ File::File(std::filesystem::path path, int flags) : path_(std::move(path)) {
 File::File(File&& other) noexcept
     : path_(std::move(other.path_)),
       descriptor_(std::exchange(other.descriptor_, -1)),
+      device_(other.device_),
       direct_(other.direct_),
       locked_(std::exchange(other.locked_, false)) {}
 

@@ -21,6 +21,7 @@ class File {
   int descriptor() const { return descriptor_; }
   const std::filesystem::path& path() const { return path_; }
   bool is_direct() const { return direct_; }
+  std::uint64_t device() const { return device_; }
 
   std::uint64_t size() const;
   bool is_deleted() const;
@@ -31,6 +32,7 @@ class File {
  private:
   std::filesystem::path path_;
   int descriptor_ = -1;
+  std::uint64_t device_ = 0;
   bool direct_ = false;
   bool locked_ = false;
 };

@@ -20,18 +20,6 @@ std::uint64_t packed_offset(std::uint64_t used, const Piece& piece) {
   return piece.size % block_bytes == 0 ? round_up(used) : used;
 }
 
-/// Whether the pieces lie in memory just as they do on disk, with nothing between them.
-bool is_contiguous(std::span<const Piece> pieces, std::uint64_t span) {
-  const std::byte* next = pieces.front().memory;
-  for (const Piece& piece : pieces) {
-    if (piece.memory != next || (piece.source != nullptr && piece.size != piece.source->size)) {
-      return false;
-    }
-    next += piece.size;
-  }
-  return next == pieces.front().memory + span;
-}
-
 std::exception_ptr naming(const std::exception_ptr& error, const Piece& piece) {
   try {
     std::rethrow_exception(error);
@@ -82,35 +70,59 @@ aio::Task PieceIo::write(std::vector<Piece> pieces) {
 void PieceIo::dispatch(Queue& queue) {
   const bool writing = &queue == &writes_;
   const std::uint64_t window = engine_.pool.staging_size() / (writing ? 1 : reads_.size());
-  while (queue.runs_in_flight < engine_.disk.depth() && queue.bytes_in_flight < window) {
+  while (queue.runs_in_flight < engine_.disk.depth()) {
     // Reading ahead leaves half of the window to demands.
-    const bool may_read_ahead = !queue.ahead.empty() && queue.bytes_in_flight < window / 2;
-    if (queue.demand.empty() && !may_read_ahead) return;
+    const bool is_ahead = queue.demand.empty();
+    if (is_ahead && (queue.ahead.empty() || queue.window_in_use >= window / 2)) return;
+    // A GPU's ring is a window of its own.
+    const bool counts = is_ahead || !needs_no_staging(queue.demand.front());
+    if (counts && queue.window_in_use >= window) return;
     const bool would_be_short = writing && queue.bytes_waiting < piece_bytes / 4;
     if (would_be_short && queue.short_runs_in_flight >= most_short_writes) return;
     Run run = writing ? take_write_run(queue) : take_read_run(queue);
     run.is_short = would_be_short;
+    run.window_used = counts || !run.in_place ? run.bytes : 0;
     queue.runs_in_flight += 1;
     queue.short_runs_in_flight += run.is_short ? 1 : 0;
-    queue.bytes_in_flight += run.bytes;
+    queue.window_in_use += run.window_used;
     perform(queue, std::move(run));
   }
+}
+
+bool PieceIo::needs_no_staging(const Piece& piece) const {
+  const Extent* const source = piece.source;
+  return engine_.reaches_directly(piece.memory, piece.size) &&
+         (source == nullptr || (source->size == piece.size && source->offset % block_bytes == 0));
+}
+
+/// Adds `piece`, to lie `at` bytes into the run and `size` long, unless that makes it too large.
+bool PieceIo::extend(Run& run, const Piece& piece, std::uint64_t at, std::uint64_t size) const {
+  const bool is_first = run.pieces.empty();
+  const bool in_place =
+      needs_no_staging(piece) && (is_first || (run.in_place && at == run.bytes &&
+                                               piece.memory == run.pieces.front().memory + at));
+  // A long run that needs no copy is not given one for the sake of a neighbour.
+  const std::uint64_t most = in_place ? aio::DiskQueue::largest_request
+                             : run.in_place && run.bytes >= piece_bytes ? 0
+                                                                        : engine_.run_size();
+  if (!is_first && at + size > most) return false;
+  run.pieces.push_back(piece);
+  run.bytes = at + size;
+  run.in_place = in_place;
+  return true;
 }
 
 PieceIo::Run PieceIo::take_read_run(Queue& queue) const {
   std::deque<Piece>& waiting = queue.demand.empty() ? queue.ahead : queue.demand;
   const std::uint64_t start = round_down(waiting.front().source->offset);
-  std::uint64_t end = start;
   Run run;
   for (; !waiting.empty(); waiting.pop_front()) {
     const Location& next = *waiting.front().source;
-    const bool joins = next.offset >= end && next.offset - end <= largest_gap &&
-                       next.end() - start <= engine_.run_size();
-    if (!joins && !run.pieces.empty()) break;
-    run.pieces.push_back(waiting.front());
-    end = next.end();
+    const std::uint64_t end = start + run.bytes;
+    const bool is_near = next.offset >= end && next.offset - end <= largest_gap;
+    if (!is_near || !extend(run, waiting.front(), next.offset - start, next.size)) break;
   }
-  run.bytes = round_up(end - start);
+  run.bytes = round_up(run.bytes);
   return run;
 }
 
@@ -118,10 +130,7 @@ PieceIo::Run PieceIo::take_write_run(Queue& queue) const {
   Run run;
   for (; !queue.demand.empty(); queue.demand.pop_front()) {
     const Piece& next = queue.demand.front();
-    const std::uint64_t end = packed_offset(run.bytes, next) + next.size;
-    if (end > engine_.run_size()) break;
-    run.pieces.push_back(next);
-    run.bytes = end;
+    if (!extend(run, next, packed_offset(run.bytes, next), next.size)) break;
     queue.bytes_waiting -= next.size;
   }
   run.backlog = queue.bytes_waiting;
@@ -141,7 +150,7 @@ aio::Detached PieceIo::perform(Queue& queue, Run run) {
     const std::lock_guard lock(mutex_);
     queue.runs_in_flight -= 1;
     queue.short_runs_in_flight -= run.is_short ? 1 : 0;
-    queue.bytes_in_flight -= run.bytes;
+    queue.window_in_use -= run.window_used;
     dispatch(queue);
   }
   // Last, because the store may be closed as soon as its pieces are done.
@@ -154,8 +163,7 @@ aio::Detached PieceIo::perform(Queue& queue, Run run) {
 aio::Task PieceIo::read_run(Run& run) {
   const Piece& first = run.pieces.front();
   const std::uint64_t start = round_down(first.source->offset);
-  const bool in_place =
-      is_contiguous(run.pieces, run.bytes) && engine_.reaches_directly(first.memory, run.bytes);
+  const bool in_place = run.in_place;
   const aio::Lease staging = co_await engine_.pool.stage(in_place ? 0 : run.bytes);
   const std::span blocks(in_place ? first.memory : staging.data(), run.bytes);
   co_await drives_.transfer(Direction::read, first.source->drive, start, blocks,
@@ -182,14 +190,12 @@ aio::Task PieceIo::write_run(Run& run) {
       used = packed_offset(used, left[fitting]) + left[fitting].size;
       if (used > place.size()) break;
     }
-    co_await write_packed(left.first(fitting), place);
+    co_await write_packed(left.first(fitting), run.in_place, place);
     left = left.subspan(fitting);
   }
 }
 
-aio::Task PieceIo::write_packed(std::span<const Piece> pieces, Reservation& place) {
-  const bool in_place = is_contiguous(pieces, place.size()) &&
-                        engine_.reaches_directly(pieces.front().memory, place.size());
+aio::Task PieceIo::write_packed(std::span<const Piece> pieces, bool in_place, Reservation& place) {
   const aio::Lease staging = co_await engine_.pool.stage(in_place ? 0 : place.size());
   std::byte* const memory = in_place ? pieces.front().memory : staging.data();
 

@@ -36,7 +36,7 @@ class PieceIo {
     std::deque<Piece> demand;
     std::deque<Piece> ahead;
     std::uint64_t bytes_waiting = 0;
-    std::uint64_t bytes_in_flight = 0;
+    std::uint64_t window_in_use = 0;
     std::size_t runs_in_flight = 0;
     std::size_t short_runs_in_flight = 0;
   };
@@ -45,17 +45,21 @@ class PieceIo {
     std::vector<Piece> pieces;
     std::uint64_t bytes = 0;    // Its span on disk.
     std::uint64_t backlog = 0;  // Bytes queued behind it.
-    bool is_short = false;      // More would have fitted.
+    std::uint64_t window_used = 0;
+    bool in_place = false;  // Its memory is in the pool, and lies just as on disk.
+    bool is_short = false;  // More would have fitted.
     std::vector<std::exception_ptr> errors{};
   };
 
   void dispatch(Queue& queue);
+  bool needs_no_staging(const Piece& piece) const;
+  bool extend(Run& run, const Piece& piece, std::uint64_t at, std::uint64_t size) const;
   Run take_read_run(Queue& queue) const;
   Run take_write_run(Queue& queue) const;
   aio::Detached perform(Queue& queue, Run run);
   aio::Task read_run(Run& run);
   aio::Task write_run(Run& run);
-  aio::Task write_packed(std::span<const Piece> pieces, Reservation& place);
+  aio::Task write_packed(std::span<const Piece> pieces, bool in_place, Reservation& place);
 
   aio::Engine& engine_;
   Drives& drives_;
