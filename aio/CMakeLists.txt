@@ -5,10 +5,11 @@ target_sources(swapline PRIVATE
   backends/libaio.cpp
   backends/threads.cpp
   backends/uring.cpp
+  backlog.cpp
   device/devices.cpp
+  device/feeder.cpp
   device/pipeline.cpp
   device/watcher.cpp
-  backlog.cpp
   disk_queue.cpp
   engine.cpp
   error.cpp

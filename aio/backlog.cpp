@@ -15,7 +15,7 @@ void Backlog::take(std::vector<Request*>& batch) {
   for (; vacancies_ > 0; --vacancies_) {
     Lane* next = nullptr;
     for (auto& [key, lane] : lanes_) {
-      const bool has_enough = lane.bytes_in_flight >= std::max(least_in_flight, lane.bytes_waiting);
+      const bool has_enough = lane.bytes_in_flight > std::max(least_in_flight, lane.bytes_waiting);
       if (lane.waiting.empty() || has_enough) continue;
       if (next == nullptr || lane.bytes_in_flight < next->bytes_in_flight) next = &lane;
     }

@@ -16,8 +16,8 @@ namespace swapline::aio {
 /// idle while they are checked, copied and refilled; this way the other half goes out at once.
 class Backlog {
  public:
-  /// Nothing is held back from a drive with less than this in flight, in that direction.
-  static constexpr std::uint64_t least_in_flight = 4_MiB;
+  /// Nothing is held back from a drive with no more than this in flight, in that direction.
+  static constexpr std::uint64_t least_in_flight = 2_MiB;
 
   struct Lane;
   struct Entry : Request {

@@ -76,7 +76,7 @@ Task Engine::run(Movement movement, std::shared_ptr<Operation> operation) {
       join.start(movement.step(std::move(portion.slices)));
     } else {
       event =
-          devices.pipeline(portion.place.gpu)
+          devices.ready_to_start(portion.place.gpu)
               .start(movement.direction, portion.place.stream, portion.slices, movement.step, join);
     }
     gpus_can_wait = gpus_can_wait && event;

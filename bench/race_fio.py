@@ -44,9 +44,10 @@ def run_store(args: argparse.Namespace, size: int, *options: str) -> Figures:
 
 def race(runners: dict[str, Callable[[], Figures]], rounds: int) -> None:
     medians = interleave(runners, rounds)
+    of_fio = [rate for name, rate in medians.items() if name.startswith("fio")]
+    best = {way: max(rate[way] for rate in of_fio) for way in DIRECTIONS}
     rows = [
-        [name]
-        + [f"{rate[way] / 1e9:.2f} ({rate[way] / medians['fio'][way]:.2f}x)" for way in DIRECTIONS]
+        [name] + [f"{rate[way] / 1e9:.2f} ({rate[way] / best[way]:.2f}x)" for way in DIRECTIONS]
         for name, rate in medians.items()
     ]
     print_table(["", "write, GB/s", "read, GB/s"], rows)
@@ -56,11 +57,12 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--backends", default="io_uring,libaio,threads")
     parser.add_argument("--device", help="also race tensors on this GPU, such as cuda")
+    parser.add_argument("--gibibytes", type=int, default=2, help="of large tensors")
     args = parser.parse_args()
     engines = ("io_uring", "libaio")
     with tempfile.TemporaryDirectory(dir=args.dir) as folder:
         file = Path(folder) / "fio"
-        size = 2 << 30
+        size = args.gibibytes << 30
         sweep = list(itertools.product(engines, ("1M", "4M"), (4, 32), (1, 2)))
         runners = {"fio": tune_fio(file, size, sweep)}
         # The store's tensors are on ordinary pages, but its own pool is on huge ones.
@@ -69,14 +71,19 @@ def main() -> None:
             runners[backend] = partial(run_store, args, size, f"--backend={backend}")
         runners["unaligned"] = partial(run_store, args, size, "--unaligned")
         if args.device:
-            on_gpu = (f"--device={args.device}", "--memory=64MiB", f"--tensor-size={size}")
-            runners[args.device] = partial(run_store, args, size, *on_gpu)
+            on_gpu = partial(
+                run_store, args, size, f"--device={args.device}", f"--tensor-size={size}"
+            )
+            runners[args.device] = on_gpu
+            runners[f"{args.device}, within 64 MiB"] = partial(on_gpu, "--memory=64MiB")
         race(runners, args.rounds)
 
         size = 16384 * (16 << 10)
         sweep = list(itertools.product(engines, ("16k",), (32, 128, 256), (1, 2)))
         runners = {"fio": tune_fio(file, size, sweep)}
-        runners["16 KiB tensors"] = partial(run_store, args, size, "--tensor-size=16KiB")
+        small = runners["16 KiB tensors"] = partial(run_store, args, size, "--tensor-size=16KiB")
+        if args.device:
+            runners[f"16 KiB tensors, {args.device}"] = partial(small, f"--device={args.device}")
         race(runners, args.rounds)
 
 

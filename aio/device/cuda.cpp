@@ -146,10 +146,8 @@ class CudaQueue final : public DeviceQueue {
 
   std::span<Flag> flags() override { return {flags_.get(), flag_count}; }
 
-  void follow(Stream stream) override {
-    const OnGpu current(gpu_);
-    CudaEvent(gpu_, spare_events_, static_cast<cudaStream_t>(stream)).order_before(stream_.get());
-  }
+  Stream stream() override { return stream_.get(); }
+  std::size_t capacity() override { return 768; }  // A stream takes about 1024.
 
   void wait_until(const Flag& flag, std::uint32_t value) override {
     const OnGpu current(gpu_);
@@ -168,9 +166,9 @@ class CudaQueue final : public DeviceQueue {
             "cuStreamWriteValue32");
   }
 
-  std::shared_ptr<DeviceEvent> mark() override {
+  std::shared_ptr<DeviceEvent> mark(Stream stream) override {
     const OnGpu current(gpu_);
-    return std::make_shared<CudaEvent>(gpu_, spare_events_, stream_.get());
+    return std::make_shared<CudaEvent>(gpu_, spare_events_, static_cast<cudaStream_t>(stream));
   }
 
   void check() override {

@@ -39,6 +39,18 @@ void Devices::prepare_ring(int gpu, const std::function<Lease(std::size_t)>& hol
   }
 }
 
+DevicePipeline& Devices::ready_to_start(int gpu) {
+  std::vector<DevicePipeline*> others;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [number, other] : pipelines_) {
+      if (number != gpu) others.push_back(other.get());
+    }
+  }
+  for (DevicePipeline* other : others) other->finish_enqueuing();
+  return pipeline(gpu);
+}
+
 void Devices::check_memory(Place place, const void* data, std::size_t size) {
   if (size == 0) return;
   if (data == nullptr) {

@@ -22,6 +22,10 @@ class Devices {
   /// Readies the pipeline for `start`. `hold` supplies its slots, making room if it has to.
   void prepare_ring(int gpu, const std::function<Lease(std::size_t)>& hold);
 
+  /// The pipeline, once all work on other GPUs is enqueued. A transfer may wait for that work, so
+  /// the driver must not be needed for it any more.
+  DevicePipeline& ready_to_start(int gpu);
+
   /// Throws unless memory that is said to be on a GPU really is there.
   void check_memory(Place place, const void* data, std::size_t size);
 

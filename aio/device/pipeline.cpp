@@ -42,7 +42,8 @@ DevicePipeline::DevicePipeline(std::unique_ptr<DeviceQueue> queue, Workers& work
     : queue_(std::move(queue)),
       flags_(queue_->flags()),
       workers_(workers),
-      watcher_(*queue_, workers) {}
+      watcher_(*queue_, workers),
+      feeder_(*queue_, watcher_) {}
 
 void DevicePipeline::set_ring(Lease ring) {
   ring_ = std::move(ring);
@@ -79,24 +80,20 @@ std::shared_ptr<DeviceEvent> DevicePipeline::start(Direction direction, Stream s
   const std::lock_guard lock(enqueue_mutex_);
   const std::shared_ptr<Plan> plan(
       new Plan{direction, plan_chunks(direction, slices), std::move(step)});
-  // The host's half starts first: enqueuing blocks once the driver's queue is full.
+  std::deque<Feeder::Step> steps;
+  const bool host_goes_first = direction == Direction::read;
+  for (Chunk& chunk : plan->chunks) {
+    steps.push_back({{&host_flag(chunk.slot), host_goes_first ? chunk.round : chunk.round - 1},
+                     std::move(chunk.copies),
+                     {&gpu_flag(chunk.slot), chunk.round}});
+  }
   join.start(serve(plan));
   try {
-    watcher_.rethrow_failure();
-    queue_->follow(stream);
-    for (const Chunk& chunk : plan->chunks) enqueue(direction, chunk);
-    return queue_->mark();
+    return feeder_.add(stream, std::move(steps));
   } catch (...) {
     watcher_.fail(std::current_exception());
     return nullptr;
   }
-}
-
-void DevicePipeline::enqueue(Direction direction, const Chunk& chunk) {
-  const bool host_goes_first = direction == Direction::read;
-  queue_->wait_until(host_flag(chunk.slot), host_goes_first ? chunk.round : chunk.round - 1);
-  for (const Copy& copy : chunk.copies) queue_->copy(copy.to, copy.from, copy.size);
-  queue_->signal(gpu_flag(chunk.slot), chunk.round);
 }
 
 Task DevicePipeline::serve(std::shared_ptr<Plan> plan) {
@@ -156,9 +153,6 @@ Task DevicePipeline::copy(std::vector<Copy> copies) {
   co_await watcher_.until(flags_.back(), ticket);
 }
 
-void DevicePipeline::follow(Stream stream) {
-  const std::lock_guard lock(enqueue_mutex_);
-  queue_->follow(stream);
-}
+void DevicePipeline::follow(Stream stream) { queue_->mark(stream)->order_before(queue_->stream()); }
 
 }  // namespace swapline::aio

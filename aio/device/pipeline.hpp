@@ -8,7 +8,7 @@
 
 #include "aio/alignment.hpp"
 #include "aio/async/completion.hpp"
-#include "aio/device/watcher.hpp"
+#include "aio/device/feeder.hpp"
 #include "aio/pool.hpp"
 #include "swapline/units.hpp"
 
@@ -31,16 +31,10 @@ inline constexpr std::size_t largest_slice = 1_MiB;
 /// Reads into, or writes from, slices of host memory.
 using HostStep = std::function<Task(std::vector<Slice>)>;
 
-struct Copy {
-  std::byte* to;
-  const std::byte* from;
-  std::size_t size;
-};
-
 /// Moves data between one GPU and the disk, through a ring of pinned slots. Thread-safe.
 ///
-/// All of a transfer's GPU work is enqueued before `start` returns. From then on the GPU and the
-/// host hand each slot back and forth through two counters, and the host makes no driver call.
+/// A transfer's GPU work is enqueued ahead of its data. From then on the GPU and the host hand each
+/// slot back and forth through two counters, and the workers make no driver call.
 /// That is what lets a caller's stream wait for a transfer: if copies were issued as their data
 /// arrived, a cudaFree or a first kernel launch, which lock the driver until that stream drains,
 /// would deadlock with them.
@@ -66,6 +60,7 @@ class DevicePipeline {
   Task copy(std::vector<Copy> copies);
   void follow(Stream stream);
 
+  void finish_enqueuing() { feeder_.drain(); }
   DeviceQueue& queue() { return *queue_; }
 
  private:
@@ -73,7 +68,6 @@ class DevicePipeline {
   struct Plan;
 
   std::vector<Chunk> plan_chunks(Direction direction, std::span<const Slice> slices);
-  void enqueue(Direction direction, const Chunk& chunk);
   Task serve(std::shared_ptr<Plan> plan);
   Task serve_chunk(Plan& plan, std::size_t index);
   void open_gates();
@@ -86,6 +80,7 @@ class DevicePipeline {
   std::span<Flag> flags_;
   Workers& workers_;
   FlagWatcher watcher_;
+  Feeder feeder_;
   std::size_t slot_size_ = 0;
   std::size_t slot_count_ = 0;
 

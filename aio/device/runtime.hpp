@@ -19,14 +19,20 @@ inline bool has_reached(const Flag& flag, std::uint32_t value) {
   return static_cast<std::int32_t>(flag.load(std::memory_order_acquire) - value) >= 0;
 }
 
-/// A point in a `DeviceQueue`. While the queue lives, destroying this makes no driver call.
+struct Copy {
+  std::byte* to;
+  const std::byte* from;
+  std::size_t size;
+};
+
+/// A point in a stream. While the queue that marked it lives, destroying this makes no driver call.
 class DeviceEvent {
  public:
   virtual ~DeviceEvent() = default;
   virtual void order_before(Stream stream) = 0;
 };
 
-/// Work that one GPU does in order, without the host.
+/// Work that one GPU does in order, without the host. Thread-safe.
 class DeviceQueue {
  public:
   static constexpr std::size_t flag_count = 64;
@@ -36,14 +42,16 @@ class DeviceQueue {
   /// Zeroed flags for `wait_until` and `signal`.
   virtual std::span<Flag> flags() = 0;
 
-  // These enqueue, from one thread at a time.
-  virtual void follow(Stream stream) = 0;  // Waits for the work that `stream` holds now.
+  virtual Stream stream() = 0;
+  /// How many commands can be pending, with a margin, before enqueuing blocks.
+  virtual std::size_t capacity() = 0;
+
   virtual void wait_until(const Flag& flag, std::uint32_t value) = 0;
   virtual void copy(void* to, const void* from, std::size_t size) = 0;
   virtual void signal(Flag& flag, std::uint32_t value) = 0;
-  virtual std::shared_ptr<DeviceEvent> mark() = 0;
+  /// The end of the work that `stream`, the queue's own or another on its GPU, holds now.
+  virtual std::shared_ptr<DeviceEvent> mark(Stream stream) = 0;
 
-  // Any thread calls these.
   virtual void check() = 0;        // Throws if the GPU has failed.
   virtual void synchronize() = 0;  // Blocks until every stream of the GPU is idle.
   virtual bool owns(const void* address) = 0;

@@ -53,6 +53,7 @@ class Handle {
   /// Lets other threads run, and Ctrl-C interrupt it.
   void wait();
   bool done() const { return transfer_.done(); }
+  void order_before(nb::handle stream) const;
 
  private:
   Transfer transfer_;

@@ -1,3 +1,6 @@
+#include <bit>
+
+#include "aio/fail.hpp"
 #include "python/binding/common.hpp"
 
 namespace swapline::python {
@@ -80,6 +83,16 @@ Handle::~Handle() {
   }
 }
 
+void Handle::order_before(nb::handle stream) const {
+  std::uintptr_t address = 0;
+  if (!nb::try_cast(nb::getattr(stream, "cuda_stream", stream), address)) {
+    fail(ErrorCode::invalid_argument,
+         "stream must be a torch.cuda.Stream or a stream's address, not {}",
+         nb::inst_name(stream).c_str());
+  }
+  without_gil([&] { transfer_.order_before(std::bit_cast<Stream>(address)); });
+}
+
 void Handle::wait() {
   while (!without_gil([this] { return transfer_.done(std::chrono::milliseconds(50)); })) {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -99,7 +112,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::class_<Handle>(module, "Handle",
                      "Work in flight. A failure that nobody waits for is raised by the next call.")
       .def("wait", &Handle::wait, "Blocks until the work is done, and raises if it failed.")
-      .def("done", &Handle::done);
+      .def("done", &Handle::done)
+      .def("order_before", &Handle::order_before, nb::arg("stream"),
+           "Makes a CUDA stream wait for the work, while the host goes on.");
   bind_io(module);
   bind_store(module);
   bind_optimizer(module);

@@ -35,7 +35,7 @@ class Backlog : public ::testing::Test {
 };
 
 TEST_F(Backlog, HalfIsReadyWhenABurstOfCompletionsComes) {
-  add(16, 2_MiB, drive);
+  add(15, 2_MiB, drive);
   EXPECT_EQ(take(), 8);
   EXPECT_EQ(take(), 0);
   land_all();

@@ -135,6 +135,44 @@ TEST_P(GpuPipeline, AStreamWaitsForAGetWhileTheHostGoesOn) {
   EXPECT_TRUE(same(download(consumed), data));
 }
 
+TEST_P(GpuPipeline, NoBacklogBlocksACallOrChangesTheOrder) {
+  Store store = open(4_MiB);
+  constexpr std::size_t count = 1500;
+  const Bytes data = random_bytes(count * 100, 1);
+  const Array result = upload(data);
+  Array tensor = upload(Bytes(data.size()));
+  const Array back = upload(Bytes(data.size()));
+  const Array consumed = upload(Bytes(data.size()));
+  const auto part = [](const Array& array, std::size_t index) {
+    return TensorView{array.memory.get() + index * 100, DType::u8, {100}, array.view.place};
+  };
+  tensor.view.place.stream = gpu->new_stream(0);
+  store.put("warm", tensor.view).wait();
+
+  auto paused = pause_disk();
+  for (std::size_t index = 0; index < count; ++index) {
+    // The last one is enqueued long after its call, and must still follow the stream.
+    if (index + 1 == count) gpu->stall(tensor.view.place, 1s);
+    if (index % 100 == 0 || index + 1 == count) {
+      const std::size_t size = index + 1 == count ? 100 : std::min(100UL, count - 1 - index) * 100;
+      gpu->copy(tensor.view.place, part(tensor, index).data, part(result, index).data, size);
+    }
+    store.put(std::to_string(index), part(tensor, index)).detach();
+  }
+  // Backwards, so that the copies cannot be merged and one slot has more than the queue takes.
+  std::vector<GetItem> gets;
+  for (std::size_t index = count; index-- > 0;)
+    gets.push_back({std::to_string(index), part(back, index)});
+  const Transfer reading = store.get(gets);
+  EXPECT_FALSE(reading.done());
+  paused.reset();
+
+  gpu->block_the_driver(back.view.place);
+  reading.order_before(nullptr);
+  gpu->copy(back.view.place, consumed.view.data, back.view.data, data.size());
+  EXPECT_TRUE(same(download(consumed), data));
+}
+
 TEST_P(GpuPipeline, AStreamCanReuseTheSourceOfAPutThatItWaitsFor) {
   Store store = open();
   const Bytes data = random_bytes(40_MiB, 1);
@@ -228,7 +266,14 @@ TEST_P(GpuPipeline, AGpuFaultFailsTheWaitersAndKeepsTheOldValue) {
       store.put("t", tensor.view).wait();
       gpu->crash(tensor.view.place, 200ms);
       const Transfer pending = store.put("t", tensor.view);
+      std::vector<Transfer> backlog(40);
+      for (Transfer& one : backlog) one = store.put("t", tensor.view);
+      const auto fails = [](const Transfer& one) {
+        return fails_with(ErrorCode::device, {}, [&] { one.wait(); });
+      };
       as_expected =
+          fails_with(ErrorCode::device, {}, [&] { backlog.back().order_before(nullptr); }) &&
+          std::ranges::all_of(backlog, fails) &&
           fails_with(ErrorCode::device, {}, [&] { pending.wait(); }) &&
           fails_with(ErrorCode::device, {}, [&] { store.put("t", tensor.view).wait(); }) &&
           same(get(store, "t"), random_bytes(12_MiB, 1));

@@ -66,6 +66,12 @@ def test_stores_and_files_follow_the_current_stream(tmp_path):
         out = late(-values)
         store.get("t", out).wait()
         assert torch.equal(out, values)
+        out = late(-values)
+        reading, consumer = store.get("t", out), torch.cuda.Stream()
+        reading.order_before(consumer)
+        assert not reading.done()
+        with torch.cuda.stream(consumer):
+            assert torch.equal(out, values)
     file = tmp_path / "weights.safetensors"
     swapline.save_checkpoint(file, {"t": late(values)})
     assert torch.equal(swapline.load_checkpoint(file, place="device")["t"], values)

@@ -59,6 +59,14 @@ def test_tensors_of_any_type_and_shape_come_back(store, dtype, device):
         assert store.info("t")[1] == list(shape)
 
 
+def test_a_stream_can_be_ordered_after_host_memory_only_by_waiting(store):
+    handle = store.put("t", torch.randn(5_000_000))
+    with pytest.raises(swapline.Error, match="not str"):
+        handle.order_before("default")
+    handle.order_before(0)
+    assert handle.done()
+
+
 def test_awkward_sources_are_stored_by_value(store):
     base = torch.randn(40, 30)
     sources = {

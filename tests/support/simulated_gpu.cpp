@@ -164,10 +164,9 @@ class Queue final : public aio::DeviceQueue {
 
   std::span<aio::Flag> flags() override { return flags_; }
 
-  void follow(Stream stream) override {
-    const auto call = machine_.enter();
-    Event(machine_, gpu_, machine_.stream_at(Place::cuda(gpu_, stream))).order_before(&stream_);
-  }
+  Stream stream() override { return &stream_; }
+  std::size_t capacity() override { return 48; }
+
   void wait_until(const aio::Flag& flag, std::uint32_t value) override {
     const auto call = machine_.enter();
     stream_.wait_for([&flag, value] { return aio::has_reached(flag, value); });
@@ -181,8 +180,9 @@ class Queue final : public aio::DeviceQueue {
     const auto call = machine_.enter();
     stream_.enqueue([&flag, value] { flag = value; });
   }
-  std::shared_ptr<aio::DeviceEvent> mark() override {
-    return std::make_shared<Event>(machine_, gpu_, stream_);
+  std::shared_ptr<aio::DeviceEvent> mark(Stream stream) override {
+    const auto call = machine_.enter();
+    return std::make_shared<Event>(machine_, gpu_, machine_.stream_at(Place::cuda(gpu_, stream)));
   }
   void check() override { machine_.enter(); }
   void synchronize() override {
