@@ -9,8 +9,12 @@
 namespace swapline {
 namespace {
 
-// Several times what a drive needs in flight, and little enough to stay in the CPU's cache.
-constexpr std::uint64_t staging_per_drive = 16_MiB;
+/// A drive is given half of it at a time. Reads into buffers that are still in the CPU's cache can
+/// be a third slower, so more than that cache is worth having.
+std::uint64_t staging_per_drive(const StoreOptions& options) {
+  const std::uint64_t share = options.memory / 4 / std::max<std::size_t>(options.paths.size(), 1);
+  return std::clamp<std::uint64_t>(share, 16_MiB, 64_MiB);
+}
 
 store::TensorStore& opened(const std::shared_ptr<store::TensorStore>& tensors) {
   if (!tensors) fail(ErrorCode::invalid_state, "the store is closed");
@@ -117,7 +121,7 @@ void Tensors::wait_all() {
 }
 
 Store::Store(const StoreOptions& options)
-    : Tensors(aio::make_process_bound<store::TensorStore>(options, staging_per_drive)),
+    : Tensors(aio::make_process_bound<store::TensorStore>(options, staging_per_drive(options))),
       exceptions_at_start_(std::uncaught_exceptions()) {}
 
 Store::~Store() {
