@@ -31,8 +31,9 @@ class Transfer {
   bool done(std::chrono::nanoseconds patience = {}) const;
 
   /// Makes later work on `stream` wait until this transfer has finished with its GPU memory. The
-  /// host blocks only if the transfer also involves host memory. A failed read leaves bytes of
-  /// 0xFF, which are NaN in the usual floating-point types.
+  /// host blocks only if the transfer also involves host memory, or while more is pending than the
+  /// GPU's queue holds. A failed read leaves bytes of 0xFF, which are NaN in the usual
+  /// floating-point types.
   void order_before(Stream stream) const;
 
   /// Lets the work go on without the handle. The caller keeps the memory valid by other means.
