@@ -36,12 +36,10 @@ void FlagWatcher::stop() {
   health_wake_.notify_all();
 }
 
-bool FlagWatcher::Awaiter::await_suspend(std::coroutine_handle<> suspended) {
-  coroutine = suspended;
+void FlagWatcher::Awaiter::await_suspend(std::coroutine_handle<> coroutine) const {
   const std::lock_guard lock(watcher->mutex_);
-  watcher->awaiters_.push_back(this);
+  watcher->awaiters_[flag].emplace(value, coroutine);
   watcher->flags_wake_.notify_one();
-  return true;
 }
 
 void FlagWatcher::fail(std::exception_ptr error) {
@@ -54,17 +52,23 @@ void FlagWatcher::rethrow_failure() const {
   if (failure_) std::rethrow_exception(failure_);
 }
 
+std::size_t FlagWatcher::resume_ready() {
+  std::size_t resumed = 0;
+  for (auto& [flag, line] : awaiters_) {
+    for (; !line.empty() && (failure_ || has_reached(*flag, line.begin()->first)); ++resumed) {
+      workers_.post(line.extract(line.begin()).mapped());
+    }
+  }
+  std::erase_if(awaiters_, [](const auto& entry) { return entry.second.empty(); });
+  return resumed;
+}
+
 void FlagWatcher::poll_flags() {
   ::prctl(PR_SET_TIMERSLACK, 1000);  // The default adds 50 us to every pause.
   std::unique_lock lock(mutex_);
   auto pause = shortest_pause;
   while (!stopping_) {
-    const std::size_t resumed = std::erase_if(awaiters_, [this](const Awaiter* awaiter) {
-      const bool ready = failure_ || awaiter->await_ready();
-      if (ready) workers_.post(awaiter->coroutine);
-      return ready;
-    });
-    pause = resumed > 0 ? shortest_pause : std::min(pause + 2us, longest_pause);
+    pause = resume_ready() > 0 ? shortest_pause : std::min(pause + 2us, longest_pause);
     if (awaiters_.empty()) {
       flags_wake_.wait(lock);
     } else {

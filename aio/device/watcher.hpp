@@ -3,8 +3,8 @@
 #include <condition_variable>
 #include <coroutine>
 #include <exception>
+#include <map>
 #include <mutex>
-#include <vector>
 
 #include "aio/async/workers.hpp"
 #include "aio/device/runtime.hpp"
@@ -26,10 +26,9 @@ class FlagWatcher {
     FlagWatcher* watcher;
     const Flag* flag;
     std::uint32_t value;
-    std::coroutine_handle<> coroutine{};
 
     bool await_ready() const { return has_reached(*flag, value); }
-    bool await_suspend(std::coroutine_handle<> suspended);
+    void await_suspend(std::coroutine_handle<> coroutine) const;
     void await_resume() const { watcher->rethrow_failure(); }
   };
 
@@ -41,6 +40,15 @@ class FlagWatcher {
   void rethrow_failure() const;
 
  private:
+  struct Earlier {
+    bool operator()(std::uint32_t a, std::uint32_t b) const {
+      return static_cast<std::int32_t>(a - b) < 0;
+    }
+  };
+  /// Those that wait for one flag, in order, so that a poll costs the same for any backlog.
+  using Line = std::multimap<std::uint32_t, std::coroutine_handle<>, Earlier>;
+
+  std::size_t resume_ready();
   void poll_flags();
   void poll_health();
   void stop();
@@ -50,7 +58,7 @@ class FlagWatcher {
   mutable std::mutex mutex_;
   std::condition_variable flags_wake_;
   std::condition_variable health_wake_;
-  std::vector<Awaiter*> awaiters_;
+  std::map<const Flag*, Line> awaiters_;  // No line is empty.
   std::exception_ptr failure_;
   bool stopping_ = false;
   std::jthread flag_thread_;
