@@ -36,7 +36,7 @@ std::shared_ptr<DeviceEvent> Feeder::add(Stream stream, std::deque<Step> steps) 
   auto end = std::make_shared<FutureEvent>(batch.end.get_future());
   const std::lock_guard lock(mutex_);
   waiting_.push_back(std::move(batch));
-  if (waiting_.size() == 1) feed(false);
+  if (waiting_.size() == 1) feed();
   if (!waiting_.empty()) changed_.notify_all();
   return end;
 }
@@ -49,7 +49,7 @@ void Feeder::drain() {
 void Feeder::serve() {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    feed(true);
+    feed();
     if (waiting_.empty()) {
       changed_.notify_all();
       changed_.wait(lock);
@@ -59,7 +59,7 @@ void Feeder::serve() {
   }
 }
 
-void Feeder::feed(bool may_block) {
+void Feeder::feed() {
   for (; !enqueued_.empty(); enqueued_.pop_front()) {
     const auto& [done, commands] = enqueued_.front();
     if (!has_reached(*done.flag, done.value)) break;
@@ -70,7 +70,7 @@ void Feeder::feed(bool may_block) {
       watcher_.rethrow_failure();
       Batch& batch = waiting_.front();
       for (; !batch.steps.empty(); batch.steps.pop_front()) {
-        if (!feed_step(batch, may_block)) return;
+        if (!feed_step(batch)) return;
       }
       batch.end.set_value(queue_.mark(queue_.stream()));
     }
@@ -81,11 +81,10 @@ void Feeder::feed(bool may_block) {
   }
 }
 
-bool Feeder::feed_step(Batch& batch, bool may_block) {
+bool Feeder::feed_step(Batch& batch) {
   const Step& step = batch.steps.front();
   const std::size_t commands = step.copies.size() + (batch.after ? 4 : 2);
-  // A step of very many copies never fits, and goes in by itself.
-  if (commands_ + commands > queue_.capacity() && !(may_block && commands_ == 0)) return false;
+  if (commands_ + commands > queue_.capacity()) return false;
   if (batch.after) std::exchange(batch.after, nullptr)->order_before(queue_.stream());
   queue_.wait_until(*step.gate.flag, step.gate.value);
   for (const Copy& copy : step.copies) queue_.copy(copy.to, copy.from, copy.size);

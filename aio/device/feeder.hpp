@@ -32,6 +32,9 @@ class Feeder {
   Feeder& operator=(const Feeder&) = delete;
   ~Feeder();
 
+  /// In one step. Two such steps fit into the queue together.
+  std::size_t most_copies() const { return queue_.capacity() / 2 - 4; }
+
   /// The steps follow the work that `stream` holds now. To order a stream after the result waits
   /// until they are all enqueued, so no stream ever depends on a driver call yet to be made.
   std::shared_ptr<DeviceEvent> add(Stream stream, std::deque<Step> steps);
@@ -47,8 +50,8 @@ class Feeder {
   };
 
   void serve();
-  void feed(bool may_block);
-  bool feed_step(Batch& batch, bool may_block);
+  void feed();
+  bool feed_step(Batch& batch);
 
   DeviceQueue& queue_;
   FlagWatcher& watcher_;

@@ -54,11 +54,13 @@ void DevicePipeline::set_ring(Lease ring) {
 
 std::vector<DevicePipeline::Chunk> DevicePipeline::plan_chunks(Direction direction,
                                                                std::span<const Slice> slices) {
+  const std::size_t most_copies = feeder_.most_copies();
   std::vector<Chunk> chunks;
   for (const Slice& slice : slices) {
     // Whole blocks are placed where the disk can reach them without another copy.
     const std::size_t alignment = slice.size % block_bytes == 0 ? block_bytes : 1;
-    if (chunks.empty() || round_up(chunks.back().used, alignment) + slice.size > slot_size_) {
+    if (chunks.empty() || round_up(chunks.back().used, alignment) + slice.size > slot_size_ ||
+        chunks.back().copies.size() == most_copies) {
       const std::size_t slot = chunks_planned_ % slot_count_;
       const auto round = static_cast<std::uint32_t>(chunks_planned_++ / slot_count_ + 1);
       chunks.push_back({slot, round, ring_.data() + slot * slot_size_});

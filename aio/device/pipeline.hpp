@@ -34,10 +34,10 @@ using HostStep = std::function<Task(std::vector<Slice>)>;
 /// Moves data between one GPU and the disk, through a ring of pinned slots. Thread-safe.
 ///
 /// A transfer's GPU work is enqueued ahead of its data. From then on the GPU and the host hand each
-/// slot back and forth through two counters, and the workers make no driver call.
-/// That is what lets a caller's stream wait for a transfer: if copies were issued as their data
-/// arrived, a cudaFree or a first kernel launch, which lock the driver until that stream drains,
-/// would deadlock with them.
+/// slot back and forth through two counters, and the workers make no driver call. That is what lets
+/// a caller's stream wait for a transfer: if copies were issued as their data arrived, a cudaFree
+/// or a first kernel launch, which lock the driver until that stream drains, would deadlock with
+/// them.
 ///
 /// In its n-th round a slot is filled and then emptied; each side sets its counter to n when its
 /// half is done. Every wait is for work that was enqueued earlier, so there is no cycle.

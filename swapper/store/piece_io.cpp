@@ -101,11 +101,10 @@ bool PieceIo::extend(Run& run, const Piece& piece, std::uint64_t at, std::uint64
   const bool in_place =
       needs_no_staging(piece) && (is_first || (run.in_place && at == run.bytes &&
                                                piece.memory == run.pieces.front().memory + at));
-  // A long run that needs no copy is not given one for the sake of a neighbour.
-  const std::uint64_t most = in_place ? aio::DiskQueue::largest_request
-                             : run.in_place && run.bytes >= piece_bytes ? 0
-                                                                        : engine_.run_size();
+  const std::uint64_t most = in_place ? aio::DiskQueue::largest_request : engine_.run_size();
   if (!is_first && at + size > most) return false;
+  // A long run that needs no copy is not given one for the sake of a neighbour.
+  if (run.in_place && !in_place && run.bytes >= piece_bytes) return false;
   run.pieces.push_back(piece);
   run.bytes = at + size;
   run.in_place = in_place;
@@ -163,9 +162,8 @@ aio::Detached PieceIo::perform(Queue& queue, Run run) {
 aio::Task PieceIo::read_run(Run& run) {
   const Piece& first = run.pieces.front();
   const std::uint64_t start = round_down(first.source->offset);
-  const bool in_place = run.in_place;
-  const aio::Lease staging = co_await engine_.pool.stage(in_place ? 0 : run.bytes);
-  const std::span blocks(in_place ? first.memory : staging.data(), run.bytes);
+  const aio::Lease staging = co_await engine_.pool.stage(run.in_place ? 0 : run.bytes);
+  const std::span blocks(run.in_place ? first.memory : staging.data(), run.bytes);
   co_await drives_.transfer(Direction::read, first.source->drive, start, blocks,
                             start + run.bytes - run.pieces.back().source->end());
   for (std::size_t index = 0; index < run.pieces.size(); ++index) {
@@ -173,7 +171,7 @@ aio::Task PieceIo::read_run(Run& run) {
     const std::byte* data = blocks.data() + (piece.source->offset - start);
     try {
       drives_.verify(*piece.source, data);
-      if (!in_place) std::memcpy(piece.memory, data + piece.skip, piece.size);
+      if (!run.in_place) std::memcpy(piece.memory, data + piece.skip, piece.size);
     } catch (const Error&) {
       run.errors[index] = std::current_exception();
     }

@@ -159,7 +159,7 @@ TEST_P(GpuPipeline, NoBacklogBlocksACallOrChangesTheOrder) {
     }
     store.put(std::to_string(index), part(tensor, index)).detach();
   }
-  // Backwards, so that the copies cannot be merged and one slot has more than the queue takes.
+  // Backwards, so that the copies cannot be merged, and are more than the queue takes.
   std::vector<GetItem> gets;
   for (std::size_t index = count; index-- > 0;)
     gets.push_back({std::to_string(index), part(back, index)});

@@ -1,5 +1,6 @@
 """Run by test_ranks.py under torchrun, on two gloo ranks, which can share a GPU."""
 
+import os
 import shutil
 import sys
 import time
@@ -20,7 +21,7 @@ import swapline
 
 RULE = {"lr": 3e-3, "eps": 1e-4}
 CLIP = 0.05
-DEVICE = sys.argv[3]
+DEVICE = os.environ["TEST_DEVICE"]
 
 
 def wrapped(kind, seed=0):

@@ -22,11 +22,11 @@ def launch(environment, ranks, script, *arguments):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_two_ranks(kind, tmp_path, environment, device):
-    launch(environment, 2, "ranks_worker.py", kind, tmp_path, device)
+    launch({**environment, "TEST_DEVICE": device}, 2, "ranks_worker.py", kind, tmp_path)
     assert list(tmp_path.rglob("swapline-scratch-*")) == []
 
 
 def test_a_job_continues_on_another_number_of_ranks(tmp_path, environment):
-    on_host = {**environment, "CUDA_VISIBLE_DEVICES": ""}
+    on_host = {**environment, "TEST_DEVICE": "cpu"}
     for turn, ranks in enumerate((2, 3, 1)):
         launch(on_host, ranks, "resharding_worker.py", tmp_path, 2 * turn, 2 * turn + 2)
