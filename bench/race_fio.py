@@ -56,13 +56,11 @@ def race(runners: dict[str, Callable[[], Figures]], rounds: int) -> None:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--backends", default="io_uring,libaio,threads")
-    parser.add_argument("--device", help="also race tensors on this GPU, such as cuda")
-    parser.add_argument("--gibibytes", type=int, default=2, help="of large tensors")
     args = parser.parse_args()
     engines = ("io_uring", "libaio")
     with tempfile.TemporaryDirectory(dir=args.dir) as folder:
         file = Path(folder) / "fio"
-        size = args.gibibytes << 30
+        size = 2 << 30
         sweep = list(itertools.product(engines, ("1M", "4M"), (4, 32), (1, 2)))
         runners = {"fio": tune_fio(file, size, sweep)}
         # The store's tensors are on ordinary pages, but its own pool is on huge ones.
@@ -70,20 +68,12 @@ def main() -> None:
         for backend in args.backends.split(","):
             runners[backend] = partial(run_store, args, size, f"--backend={backend}")
         runners["unaligned"] = partial(run_store, args, size, "--unaligned")
-        if args.device:
-            on_gpu = partial(
-                run_store, args, size, f"--device={args.device}", f"--tensor-size={size}"
-            )
-            runners[args.device] = on_gpu
-            runners[f"{args.device}, within 64 MiB"] = partial(on_gpu, "--memory=64MiB")
         race(runners, args.rounds)
 
         size = 16384 * (16 << 10)
         sweep = list(itertools.product(engines, ("16k",), (32, 128, 256), (1, 2)))
         runners = {"fio": tune_fio(file, size, sweep)}
-        small = runners["16 KiB tensors"] = partial(run_store, args, size, "--tensor-size=16KiB")
-        if args.device:
-            runners[f"16 KiB tensors, {args.device}"] = partial(small, f"--device={args.device}")
+        runners["16 KiB tensors"] = partial(run_store, args, size, "--tensor-size=16KiB")
         race(runners, args.rounds)
 
 

@@ -2,14 +2,18 @@
 """Races Swapline against its peers with the model on a GPU, and the drive at its own speed."""
 
 import argparse
+import itertools
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 
 import contestants as kinds
+import race_fio
 import race_load
 import torch
 from contestants import Case, Lane
@@ -28,6 +32,48 @@ ENTRANTS = {
     "Swapline, compact": kinds.Compact,
     HIDDEN: kinds.Overlapped,
 }
+
+
+def time_both_ways(size: int, write: Callable[[], object], read: Callable[[], object]) -> Figures:
+    rates = {}
+    for way, move in (("write", write), ("read", read)):
+        torch.cuda.synchronize()
+        rates[way] = size / timeit(move, number=1)
+    return rates
+
+
+def round_trip(store: swapline.Store, tensor: torch.Tensor, out: torch.Tensor) -> Figures:
+    out.zero_()
+    rates = time_both_ways(
+        tensor.nbytes, lambda: store.put("t", tensor).wait(), lambda: store.get("t", out).wait()
+    )
+    store.erase("t")
+    if not torch.equal(out, tensor):
+        sys.exit("a tensor has come back changed")
+    return rates
+
+
+def race_io(args: argparse.Namespace) -> None:
+    size = 2 << 30
+    on_gpu = torch.randint(1 << 62, (size // 8,), device="cuda")
+    entrants = {
+        "Host memory": (on_gpu.cpu(), "256MiB"),
+        "GPU memory": (on_gpu, "256MiB"),
+        "GPU memory, in a budget of 64 MiB": (on_gpu, "64MiB"),
+    }
+    with tempfile.TemporaryDirectory(dir=args.dir) as folder, ExitStack() as stack:
+        runners = {}
+        for name, (tensor, memory) in entrants.items():
+            store = stack.enter_context(swapline.Store(Path(folder) / name, memory=memory))
+            runners[name] = partial(round_trip, store, tensor, torch.empty_like(tensor))
+            runners[name]()  # So that no timed run writes new blocks.
+        sweep = list(itertools.product(["io_uring"], ("1M", "4M"), (4, 32), (1, 4)))
+        fio = race_fio.tune_fio(Path(folder) / "fio", size, sweep, huge_pages=True)
+        pinned = torch.empty_like(on_gpu, device="cpu", pin_memory=True)
+        bus = partial(
+            time_both_ways, size, partial(pinned.copy_, on_gpu), partial(on_gpu.copy_, pinned)
+        )
+        race_fio.race({"fio on huge pages": fio, **runners, "The bus alone": bus}, args.rounds)
 
 
 def race_steps(args: argparse.Namespace) -> None:
@@ -118,7 +164,12 @@ def race_loading(args: argparse.Namespace) -> None:
             race_load.report(title, size, runners, args.rounds)
 
 
-SECTIONS = {"step": race_steps, "activations": race_activations, "load": race_loading}
+SECTIONS = {
+    "io": race_io,
+    "step": race_steps,
+    "activations": race_activations,
+    "load": race_loading,
+}
 
 
 def main() -> None:
