@@ -2,7 +2,6 @@
 """Races Swapline against its peers with the model on a GPU, and the drive at its own speed."""
 
 import argparse
-import itertools
 import sys
 import tempfile
 from collections.abc import Callable
@@ -67,7 +66,9 @@ def race_io(args: argparse.Namespace) -> None:
             store = stack.enter_context(swapline.Store(Path(folder) / name, memory=memory))
             runners[name] = partial(round_trip, store, tensor, torch.empty_like(tensor))
             runners[name]()  # So that no timed run writes new blocks.
-        sweep = list(itertools.product(["io_uring"], ("1M", "4M"), (4, 32), (1, 4)))
+        # Jobs with large buffers start one after another, and fio then overstates their sum.
+        shapes = [("1M", 32, 1), ("4M", 8, 1), ("4M", 32, 1), ("1M", 4, 4)]
+        sweep = [("io_uring", *shape) for shape in shapes]
         fio = race_fio.tune_fio(Path(folder) / "fio", size, sweep, huge_pages=True)
         pinned = torch.empty_like(on_gpu, device="cpu", pin_memory=True)
         bus = partial(
