@@ -104,12 +104,15 @@ std::uint64_t Context::workspace_bytes(const Tile& tile) const {
 
 std::uint32_t Context::tile_capacity(const Parameter& parameter) const {
   if (tile_elements_ > 0) return tile_elements_;
-  // Enough tiles fit into staging to keep the disk and every worker busy.
-  const std::size_t tiles = 4 + std::min(engine.workers.count(), 8U);
+  // Enough tiles fit into staging to keep the disk and every worker busy. Small ones spend their
+  // time on requests rather than on bytes, so of those a few will do.
+  const auto fits = [this](std::uint64_t bytes) {
+    const std::size_t tiles = 4 + (bytes > 512_KiB ? std::min(engine.workers.count(), 8U) : 0);
+    return bytes * tiles <= engine.pool.staging_size();
+  };
   Tile tile = layout.empty_tile(parameter);
   tile.count = largest_default_tile;
-  while (tile.count > cut_alignment && workspace_bytes(tile) * tiles > engine.pool.staging_size())
-    tile.count /= 2;
+  while (tile.count > cut_alignment && !fits(workspace_bytes(tile))) tile.count /= 2;
   return tile.count;
 }
 
