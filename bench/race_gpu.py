@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from timeit import timeit
 
 import contestants as kinds
 import race_fio
@@ -37,7 +36,7 @@ def time_both_ways(size: int, write: Callable[[], object], read: Callable[[], ob
     rates = {}
     for way, move in (("write", write), ("read", read)):
         torch.cuda.synchronize()
-        rates[way] = size / timeit(move, number=1)
+        rates[way] = size / race_load.timed(move)["seconds"]
     return rates
 
 
