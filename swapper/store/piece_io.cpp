@@ -15,6 +15,9 @@ constexpr std::uint64_t largest_gap = 32_KiB;
 // While this many short writes are in flight, further small pieces wait and gather.
 constexpr std::size_t most_short_writes = 2;
 
+// Writes are fastest from buffers that are still in the CPU's cache, so they use only this much.
+constexpr std::uint64_t write_window_per_drive = 24_MiB;
+
 /// Where a piece goes in a run that has `used` bytes so far.
 std::uint64_t packed_offset(std::uint64_t used, const Piece& piece) {
   return piece.size % block_bytes == 0 ? round_up(used) : used;
@@ -69,7 +72,9 @@ aio::Task PieceIo::write(std::vector<Piece> pieces) {
 
 void PieceIo::dispatch(Queue& queue) {
   const bool writing = &queue == &writes_;
-  const std::uint64_t window = engine_.pool.staging_size() / (writing ? 1 : reads_.size());
+  const std::uint64_t staging = engine_.pool.staging_size();
+  const std::uint64_t window = writing ? std::min(staging, write_window_per_drive * drives_.count())
+                                       : staging / drives_.count();
   while (queue.runs_in_flight < engine_.disk.depth()) {
     // Reading ahead leaves half of the window to demands.
     const bool is_ahead = queue.demand.empty();
