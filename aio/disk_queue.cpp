@@ -63,23 +63,40 @@ Task DiskQueue::transfer(Direction direction, FileRange range) {
   std::vector<Job> jobs(divide_up(range.size, largest_request));
   Join join(workers_);
   join.expect(jobs.size());
+  std::size_t at = 0;
+  for (Job& job : jobs) {
+    const std::size_t size = std::min(largest_request, range.size - at);
+    job = {{{direction, range.file, range.offset + at, range.data + at, size}},
+           &job == &jobs.back() ? range.optional_tail : 0,
+           0,
+           &join};
+    at += size;
+  }
+  if (backend_->only_copies(*range.file)) {
+    const auto job = [this, &jobs](std::size_t index) { return copy(jobs[index]); };
+    co_await workers_.for_each(jobs.size(), workers_.count(), job);
+  } else {
+    enqueue(jobs);
+  }
+  co_await join;
+}
+
+/// A worker that goes on to check or to use the data finds it in its own cache.
+Task DiskQueue::copy(Job& job) {
+  if (!workers_.has_this_thread()) co_await workers_.enter();
+  do {
+    backend_->perform(job);
+  } while (!settle(job));
+}
+
+void DiskQueue::enqueue(std::span<Job> jobs) {
   bool wake = false;
   {
     const std::lock_guard lock(mutex_);
-    std::size_t at = 0;
-    for (Job& job : jobs) {
-      const std::size_t size = std::min(largest_request, range.size - at);
-      job = {{{direction, range.file, range.offset + at, range.data + at, size}},
-             &job == &jobs.back() ? range.optional_tail : 0,
-             0,
-             &join};
-      backlog_.add(job);
-      at += size;
-    }
+    for (Job& job : jobs) backlog_.add(job);
     wake = std::exchange(asleep_, false);
   }
   if (wake) eventfd_write(doorbell_.descriptor(), 1);
-  co_await join;
 }
 
 void DiskQueue::serve() {

@@ -21,7 +21,8 @@ struct FileRange {
 };
 
 /// Feeds a backend from one thread of its own, since the kernel may cancel the requests of a thread
-/// that exits. Checks every completion, and finishes short and interrupted transfers. Thread-safe.
+/// that exits. Files in memory are copied by the workers instead. Checks every completion, and
+/// finishes short and interrupted transfers. Thread-safe.
 class DiskQueue {
  public:
   static constexpr std::size_t largest_request = 4_MiB;
@@ -56,6 +57,8 @@ class DiskQueue {
     int descriptor_;
   };
 
+  Task copy(Job& job);
+  void enqueue(std::span<Job> jobs);
   void serve();
   bool settle(Job& job);
   void try_again(Job& job);

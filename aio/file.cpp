@@ -30,6 +30,8 @@ File::File(std::filesystem::path path, int flags) : path_(std::move(path)) {
   if (struct stat status{}; ::fstat(descriptor_, &status) == 0) device_ = status.st_dev;
   // Set afterwards, because an open that rejects O_DIRECT has already created the file.
   direct_ = (flags & O_DIRECT) != 0 && ::fcntl(descriptor_, F_SETFL, O_DIRECT) == 0;
+  // Only files in memory have seals. Unlike fstatfs, asking costs no trip to an NFS server.
+  in_memory_ = ::fcntl(descriptor_, F_GET_SEALS) >= 0;
 }
 
 File::File(File&& other) noexcept
@@ -37,6 +39,7 @@ File::File(File&& other) noexcept
       descriptor_(std::exchange(other.descriptor_, -1)),
       device_(other.device_),
       direct_(other.direct_),
+      in_memory_(other.in_memory_),
       locked_(std::exchange(other.locked_, false)) {}
 
 File::~File() {

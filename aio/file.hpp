@@ -21,6 +21,7 @@ class File {
   int descriptor() const { return descriptor_; }
   const std::filesystem::path& path() const { return path_; }
   bool is_direct() const { return direct_; }
+  bool is_in_memory() const { return in_memory_; }  // On tmpfs.
   std::uint64_t device() const { return device_; }
 
   std::uint64_t size() const;
@@ -34,6 +35,7 @@ class File {
   int descriptor_ = -1;
   std::uint64_t device_ = 0;
   bool direct_ = false;
+  bool in_memory_ = false;
   bool locked_ = false;
 };
 

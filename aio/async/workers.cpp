@@ -13,6 +13,8 @@
 namespace swapline::aio {
 namespace {
 
+thread_local const Workers* employer = nullptr;
+
 struct Sweep {
   std::function<Task(std::size_t)> job;
   std::size_t count;
@@ -88,7 +90,10 @@ void Workers::post(std::coroutine_handle<> coroutine) {
   wake_.notify_one();
 }
 
+bool Workers::has_this_thread() const { return employer == this; }
+
 void Workers::serve() {
+  employer = this;
   std::unique_lock lock(mutex_);
   while (true) {
     wake_.wait(lock, [this] { return stopping_ || !ready_.empty(); });

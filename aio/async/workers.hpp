@@ -42,6 +42,7 @@ class Workers {
   ~Workers();
 
   unsigned count() const { return static_cast<unsigned>(threads_.size()); }
+  bool has_this_thread() const;
   void post(std::coroutine_handle<> coroutine);
 
   /// For how long, so far, at least one of the threads has been working.

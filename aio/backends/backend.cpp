@@ -31,6 +31,15 @@ constexpr std::array<Candidate, 3> best_first = {{
 
 }  // namespace
 
+void Backend::perform(Request& request) {
+  const int descriptor = request.file->descriptor();
+  const auto offset = static_cast<off_t>(request.offset);
+  const ssize_t moved = request.direction == Direction::read
+                            ? ::pread(descriptor, request.data, request.size, offset)
+                            : ::pwrite(descriptor, request.data, request.size, offset);
+  request.result = moved < 0 ? -errno : moved;
+}
+
 // fdatasync also makes a file's size and a directory's entries durable.
 int Backend::sync(const File& file) {
   return errno_of(TEMP_FAILURE_RETRY(::fdatasync(file.descriptor())));

@@ -43,6 +43,11 @@ class Backend {
   virtual void submit(std::span<Request* const> requests) = 0;
   virtual void reap(std::vector<Request*>& finished) = 0;  // Appends, and does not block.
 
+  /// Whether a request for `file` is only a copy by the CPU, so that queueing it gains nothing.
+  virtual bool only_copies(const File& file) const { return file.is_in_memory(); }
+  /// Carries out a request on this thread, which may be any.
+  virtual void perform(Request& request);
+
   // Any thread makes these. They block, and return 0 or an errno.
   virtual int sync(const File& file);
   virtual int truncate(const File& file, std::uint64_t size);

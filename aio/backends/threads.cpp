@@ -1,8 +1,6 @@
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <mutex>
 
 #include "aio/async/workers.hpp"
@@ -19,7 +17,7 @@ class ThreadBackend final : public Backend {
       : doorbell_(setup.doorbell), threads_("swapline-pio", std::min(setup.depth, most_threads)) {}
 
   void submit(std::span<Request* const> requests) override {
-    for (Request* request : requests) perform(*request);
+    for (Request* request : requests) serve(*request);
   }
 
   void reap(std::vector<Request*>& finished) override {
@@ -29,14 +27,9 @@ class ThreadBackend final : public Backend {
   }
 
  private:
-  Detached perform(Request& request) {
+  Detached serve(Request& request) {
     co_await threads_.enter();
-    const int descriptor = request.file->descriptor();
-    const auto offset = static_cast<off_t>(request.offset);
-    const ssize_t moved = request.direction == Direction::read
-                              ? ::pread(descriptor, request.data, request.size, offset)
-                              : ::pwrite(descriptor, request.data, request.size, offset);
-    request.result = moved < 0 ? -errno : moved;
+    perform(request);
     {
       const std::lock_guard lock(mutex_);
       finished_.push_back(&request);

@@ -96,6 +96,11 @@ void Drives::require_present(const Location& location) const {
 
 Capability Drives::direct_io() const {
   for (const auto& drive : drives_) {
+    if (drive->file.is_in_memory()) {
+      return {"direct I/O", false,
+              fmt::format("{} is on tmpfs, so the workers copy its data, without the backend",
+                          in_quotes(drive->file.path().native()))};
+    }
     if (drive->file.is_direct()) continue;
     return {
         "direct I/O", false,

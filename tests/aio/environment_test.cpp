@@ -2,6 +2,7 @@
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -10,7 +11,9 @@
 
 #include <csignal>
 #include <fstream>
+#include <set>
 
+#include "tests/support/faults.hpp"
 #include "tests/support/support.hpp"
 
 namespace swapline::testing {
@@ -112,7 +115,25 @@ TEST_P(Environment, WorksAsAnOrdinaryUserWhoMayLock64KiB) {
 
 TEST_P(Environment, WorksOnTmpfs) {
   if (!fs::exists("/dev/shm")) GTEST_SKIP() << "there is no /dev/shm";
-  EXPECT_EQ(round_trip(TempDir("/dev/shm").path(), io()).backend, GetParam());
+  const IoReport report = round_trip(TempDir("/dev/shm").path(), io());
+  EXPECT_EQ(report.backend, GetParam());
+  EXPECT_FALSE(capability(report, "direct I/O").in_use);
+  EXPECT_THAT(capability(report, "direct I/O").detail, HasSubstr("is on tmpfs"));
+}
+
+TEST(Tmpfs, IsCopiedByTheWorkersAndNeverByTheCaller) {
+  if (!fs::exists("/dev/shm")) GTEST_SKIP() << "there is no /dev/shm";
+  const TempDir dir("/dev/shm");
+  Faults faults;
+  std::set<std::string> threads;
+  faults.on_request([&](aio::Request&) {
+    std::array<char, 16> name{};
+    ::pthread_getname_np(::pthread_self(), name.data(), name.size());
+    threads.insert(name.data());
+    return std::nullopt;
+  });
+  round_trip(dir.path(), faults.options());
+  EXPECT_THAT(threads, ::testing::ElementsAre("swapline-work"));
 }
 
 TEST_P(Environment, WorksBufferedWhereDirectIoAndPreallocationAreRejected) {

@@ -13,11 +13,11 @@ namespace swapline::testing {
 namespace {
 
 using FileIoTest = EachBackend;
-INSTANTIATE_TEST_SUITE_P(Backends, FileIoTest, all_backends(), name_of_param);
+INSTANTIATE_TEST_SUITE_P(Backends, FileIoTest, all_routes(), name_of_param);
 
 TEST_P(FileIoTest, AnyLengthOffsetAndAddressWorks) {
   FileIo files(8_MiB, io());
-  EXPECT_EQ(files.report().backend, GetParam());
+  EXPECT_EQ(files.report().backend, io().backend);
   int serial = 0;
   for (const std::size_t size : {0UL, 1UL, 511UL, 1000UL, 4096UL, 4097UL, 1_MiB + 1, 5_MiB + 123}) {
     for (const std::size_t offset : {0, 1, 4095, 8192}) {

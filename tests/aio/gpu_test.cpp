@@ -47,6 +47,24 @@ TEST_P(GpuPipeline, TensorsOfAnySizePassThroughASmallPool) {
   }
 }
 
+TEST_P(GpuPipeline, AStreamWaitsForAReadFromTmpfs) {
+  if (!roomy_tmpfs()) GTEST_SKIP() << "this needs 1 GiB in /dev/shm";
+  const TempDir in_memory("/dev/shm");
+  Store store({.paths = {in_memory.path()}, .memory = 64_MiB, .io = io()});
+  const Bytes data = random_bytes(100_MiB + 13, 1);
+  const Array source = upload(data);
+  const Array back = upload(Bytes(data.size()));
+  const Array copied = upload(Bytes(data.size()));
+  const Place place = back.view.place;
+  Transfer writing = store.put("t", source.view);
+  Transfer reading = store.get("t", back.view);
+  reading.order_before(place.stream);
+  gpu->copy(place, copied.view.data, back.view.data, data.size());
+  gpu->synchronize(place);
+  EXPECT_TRUE(same(download(copied), data));
+  store.wait_all();
+}
+
 TEST_P(GpuPipeline, PlainFilesAndRangesWork) {
   const Bytes data = random_bytes(21_MiB + 7, 1);
   const Array source = upload(data);

@@ -28,7 +28,7 @@ class TensorsTest : public EachBackend {
 
   Faults faults;
 };
-INSTANTIATE_TEST_SUITE_P(Backends, TensorsTest, all_backends(), name_of_param);
+INSTANTIATE_TEST_SUITE_P(Backends, TensorsTest, all_routes(), name_of_param);
 
 template <class Item>
 std::vector<Item> cut_up(Bytes& bytes, std::size_t size) {

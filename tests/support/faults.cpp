@@ -31,6 +31,15 @@ class Faults::Backend final : public aio::Backend {
     }
   }
 
+  void perform(aio::Request& request) override {
+    aio::Request passed = request;
+    std::unique_lock lock(faults_.mutex_);
+    const auto result = faults_.on_request_ ? faults_.on_request_(passed) : std::nullopt;
+    lock.unlock();
+    if (!result) real_->perform(passed);
+    request.result = result.value_or(passed.result);
+  }
+
   int sync(const aio::File& file) override {
     return unless_failed("sync", file.path(), [&] { return real_->sync(file); });
   }

@@ -144,8 +144,15 @@ bool has_backend(const std::string& name) {
                      [&] { FileIo(minimum_memory, {.backend = name}); });
 }
 
+std::optional<fs::path> roomy_tmpfs() {
+  std::error_code absent;
+  const bool is_roomy = fs::space("/dev/shm", absent).available >= 1_GiB && !absent;
+  return is_roomy ? std::optional<fs::path>("/dev/shm") : std::nullopt;
+}
+
 void EachBackend::SetUp() {
-  if (!has_backend(GetParam())) GTEST_SKIP() << "this kernel does not allow " << GetParam();
+  if (on_tmpfs() && !roomy_tmpfs()) GTEST_SKIP() << "this needs 1 GiB in /dev/shm";
+  if (!has_backend(io().backend)) GTEST_SKIP() << "this kernel does not allow " << GetParam();
 }
 
 const Capability& capability(const IoReport& report, std::string_view name) {

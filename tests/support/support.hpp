@@ -72,15 +72,21 @@ bool mount_privately(const fs::path& where, const char* type, const char* option
 /// The backends that this kernel allows.
 bool has_backend(const std::string& name);
 
+/// Null unless /dev/shm has room for a test's files.
+std::optional<fs::path> roomy_tmpfs();
+
+/// Its parameter is a backend's name, or "tmpfs", where requests take a route of their own.
 class EachBackend : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
-  static IoOptions io() { return {.backend = GetParam()}; }
+  static bool on_tmpfs() { return GetParam() == "tmpfs"; }
+  static IoOptions io() { return {.backend = on_tmpfs() ? "threads" : GetParam()}; }
 
-  TempDir dir;
+  TempDir dir{on_tmpfs() ? roomy_tmpfs().value_or(".") : fs::current_path()};
 };
 
 inline auto all_backends() { return ::testing::Values("io_uring", "libaio", "threads"); }
+inline auto all_routes() { return ::testing::Values("io_uring", "libaio", "threads", "tmpfs"); }
 inline std::string name_of_param(const ::testing::TestParamInfo<std::string>& info) {
   return info.param;
 }
