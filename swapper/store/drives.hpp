@@ -28,7 +28,7 @@ class Drives {
 
   std::size_t count() const { return drives_.size(); }
   const aio::File& file(std::size_t drive) const { return drives_[drive]->file; }
-  double bytes_per_second(std::size_t drive) const { return meter_.bytes_per_second(drive); }
+  std::vector<double> shares() const { return meter_.shares(); }
   const StoreId& store_id() const { return store_id_; }
 
   /// The first drive's directory, which holds the manifests.

@@ -1,5 +1,6 @@
 #include "swapper/store/load_meter.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -11,6 +12,9 @@ constexpr double memory_seconds = 2;
 // A drive with little to do runs at a burst speed that it could not keep up. So half of the time
 // that it idles while others work counts against it, and its share at most doubles at a time.
 constexpr double idle_weight = 0.5;
+
+// Of the fastest drive's rate. A drive that got nothing could never show that it has recovered.
+constexpr double least_rate = 1.0 / 64;
 
 }  // namespace
 
@@ -35,15 +39,22 @@ void LoadMeter::advance() {
   if (outstanding_ == 0 || drives_.size() == 1) return;
   const double kept = std::exp(-elapsed.count() / memory_seconds);
   for (Load& drive : drives_) {
-    drive.bytes = drive.bytes * kept + 1;  // Never zero, so that an unused drive is tried again.
+    drive.bytes = drive.bytes * kept + 1;
     drive.seconds =
         drive.seconds * kept + elapsed.count() * (drive.outstanding > 0 ? 1 : idle_weight);
   }
 }
 
-double LoadMeter::bytes_per_second(std::size_t drive) const {
+std::vector<double> LoadMeter::shares() const {
   const std::lock_guard lock(mutex_);
-  return drives_[drive].bytes / drives_[drive].seconds;
+  std::vector<double> rates;
+  rates.reserve(drives_.size());
+  for (const Load& drive : drives_) rates.push_back(drive.bytes / drive.seconds);
+  const double least = std::ranges::max(rates) * least_rate;
+  double total = 0;
+  for (double& rate : rates) total += rate = std::max(rate, least);
+  for (double& rate : rates) rate /= total;
+  return rates;
 }
 
 }  // namespace swapline::store

@@ -14,7 +14,9 @@ class LoadMeter {
 
   void begin(std::size_t drive);
   void end(std::size_t drive, std::uint64_t bytes);
-  double bytes_per_second(std::size_t drive) const;
+
+  /// Each drive's fraction of what they can move together.
+  std::vector<double> shares() const;
 
  private:
   struct Load {

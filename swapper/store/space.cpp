@@ -36,7 +36,10 @@ void Reservation::release() {
 }
 
 Space::Space(aio::Engine& engine, Drives& drives)
-    : backend_(engine.disk.backend()), drives_(drives), spaces_(drives.count()) {}
+    : backend_(engine.disk.backend()),
+      drives_(drives),
+      spaces_(drives.count()),
+      placement_(drives.count()) {}
 
 void Space::start(const std::vector<const Location*>& occupied) {
   std::vector<std::uint64_t> ends(spaces_.size(), block_bytes);
@@ -55,19 +58,17 @@ void Space::start(const std::vector<const Location*>& occupied) {
 
 Reservation Space::reserve(std::uint64_t size, std::uint64_t least, std::uint64_t backlog) {
   const std::lock_guard lock(mutex_);
-  std::vector<std::pair<double, std::size_t>> by_finish;
-  for (std::size_t drive = 0; drive < spaces_.size(); ++drive) {
-    const auto queued = static_cast<double>(spaces_[drive].pending + size);
-    by_finish.emplace_back(queued / drives_.bytes_per_second(drive), drive);
-  }
-  std::ranges::sort(by_finish);
-  for (const auto& [finish, drive] : by_finish) {
+  const std::vector<double> shares = drives_.shares();
+  const std::vector<std::size_t> ranked = placement_.rank(shares, size, backlog);
+  for (const std::size_t drive : ranked) {
     Reservation found =
         reserve_on(drive, round_up(size), round_up(least), backlog / spaces_.size());
-    if (found) return found;
+    if (!found) continue;
+    placement_.begin(shares, drive, found.size());
+    return found;
   }
   throw system_error(ENOSPC, fmt::format("add {} to", format_size(round_up(size) + backlog)),
-                     drives_.file(by_finish.front().second).path());
+                     drives_.file(ranked.front()).path());
 }
 
 Reservation Space::reserve_on(std::size_t drive, std::uint64_t size, std::uint64_t least,
@@ -88,7 +89,6 @@ Reservation Space::reserve_on(std::size_t drive, std::uint64_t size, std::uint64
   reservation.drive_ = drive;
   reservation.offset_ = space.free.take(size).value_or(0);
   reservation.size_ = size;
-  space.pending += size;
   return reservation;
 }
 
@@ -166,7 +166,7 @@ void Space::give_back(std::size_t drive, std::uint64_t offset, std::uint64_t siz
   if (!tracking_) return;
   const std::lock_guard lock(mutex_);
   spaces_[drive].free.give(offset, size);
-  spaces_[drive].pending -= no_longer_pending;
+  placement_.end(drive, no_longer_pending);
 }
 
 }  // namespace swapline::store

@@ -6,6 +6,7 @@
 
 #include "aio/free_ranges.hpp"
 #include "swapper/store/drives.hpp"
+#include "swapper/store/placement.hpp"
 
 namespace swapline::store {
 
@@ -48,9 +49,9 @@ class Space {
   /// Spares a closing store the work of taking back every extent.
   void stop() { tracking_ = false; }
 
-  /// Reserves `size` bytes on the drive that would finish writing them first. Rather than grow a
-  /// file that is full of holes, it may give as little as `least`. `backlog` is how much more the
-  /// caller is about to ask for.
+  /// Reserves `size` bytes on the drive whose turn it is, or on another if that one is full. Rather
+  /// than grow a file that is full of holes, it may give as little as `least`. `backlog` is how
+  /// much more the caller is about to ask for.
   Reservation reserve(std::uint64_t size, std::uint64_t least, std::uint64_t backlog);
   Reservation reserve(std::uint64_t size) { return reserve(size, size, 0); }
 
@@ -73,7 +74,6 @@ class Space {
   struct DriveSpace {
     aio::FreeRanges free;
     std::uint64_t size = 0;
-    std::uint64_t pending = 0;  // Reserved, and not written yet.
   };
 
   Reservation reserve_on(std::size_t drive, std::uint64_t size, std::uint64_t least,
@@ -88,6 +88,7 @@ class Space {
   std::atomic<bool> tracking_ = false;
   mutable std::mutex mutex_;
   std::vector<DriveSpace> spaces_;
+  Placement placement_;
 };
 
 }  // namespace swapline::store

@@ -17,7 +17,9 @@ class DrivesTest : public ::testing::Test {
     return Store({.paths = paths, .memory = 16_MiB, .io = io});
   }
 
-  std::vector<DriveSummary> drives() { return StoreReader({dir / "a"}).summary().drives; }
+  std::vector<DriveSummary> drives(const char* first = "a") {
+    return StoreReader({dir / first}).summary().drives;
+  }
 
   TempDir dir;
   Bytes data = random_bytes(40_MiB, 1);
@@ -106,6 +108,25 @@ TEST_F(DrivesTest, ASlowerDriveGetsLessOfATensor) {
   Bytes large(150_MiB);
   open({"a", "b"}, paced()).put("t", view_of(large));
   EXPECT_GE(share_of_first(drives()), 0.6);  // It is 0.8 on an idle machine.
+}
+
+TEST_F(DrivesTest, TensorsThatArePutOneAtATimeReachEveryDrive) {
+  for (const auto names : {std::array{"a", "b"}, std::array{"b", "a"}}) {
+    {
+      Store store = open({names[0], names[1]}, paced());
+      for (int index = 0; index < 100; ++index) put(store, std::to_string(index), Bytes(1_MiB));
+    }
+    const double first_share = share_of_first(drives(names[0]));
+    const double fast_share = *names[0] == 'a' ? first_share : 1 - first_share;
+    EXPECT_THAT(fast_share, ::testing::AllOf(::testing::Gt(0.55), ::testing::Lt(0.9)));
+    for (const char* name : names) fs::remove_all(dir / name);
+  }
+}
+
+TEST_F(DrivesTest, ATensorThatFitsOneRequestIsSpreadAllTheSame) {
+  data.resize(4_MiB);
+  Store({.paths = {dir / "a", dir / "b"}, .io = paced()}).put("t", view_of(data));
+  for (const DriveSummary& drive : drives()) EXPECT_GT(drive.used_bytes, 0);
 }
 
 TEST_F(DrivesTest, ASlowerDriveGetsLessOfAnOptimizersState) {
