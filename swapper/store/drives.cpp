@@ -39,6 +39,9 @@ Drives::Drives(aio::Engine& engine, const std::vector<std::filesystem::path>& di
     if (writing) lock_for_writing(file, 60s);
     drives_.push_back(std::make_unique<Drive>(std::move(file)));
   }
+  // A ring holds its files for a moment after its process has exited, which fails an unmount.
+  // Readers gain little by attaching, and may exit without closing.
+  if (!writing) return;
   for (const auto& drive : drives_) engine_.disk.backend().attach(drive->file);
 }
 

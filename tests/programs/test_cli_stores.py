@@ -277,3 +277,16 @@ def test_the_trace_is_an_option_too(cli, tmp_path):
     cli.run(*bench, "--trace", tmp_path / "bench.json")
     assert "sync" in {event["name"] for event in events_in(tmp_path / "store.json")}
     assert "compute" in {event["name"] for event in events_in(tmp_path / "bench.json")}
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_a_drive_can_be_unmounted_as_soon_as_a_command_has_exited(cli, store, tmp_path, command):
+    drive = tmp_path / "drive"
+    drive.mkdir()
+    mount = 'mount -t tmpfs tmpfs "$0" && "$@" && umount "$0"'
+    on_own_drive = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, drive]
+    if not shutil.which("unshare") or subprocess.call([*on_own_drive, "true"]) != 0:
+        pytest.skip("a private tmpfs cannot be mounted")
+    script = 'cp -r "$1" "$2/store" && "$3" "$4" "$2/store"'
+    look = ["sh", "-c", script, "sh", store, drive, cli.path, command]
+    assert subprocess.call([*on_own_drive, *look], stdout=subprocess.DEVNULL) == 0
