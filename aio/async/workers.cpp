@@ -26,6 +26,7 @@ Task run_lane(Workers& workers, Sweep& sweep) {
   try {
     for (std::size_t index = sweep.next++; index < sweep.count; index = sweep.next++) {
       co_await sweep.job(index);
+      if (sweep.next < sweep.count) co_await workers.give_way();
     }
   } catch (...) {
     sweep.next = sweep.count;
@@ -91,6 +92,11 @@ void Workers::post(std::coroutine_handle<> coroutine) {
 }
 
 bool Workers::has_this_thread() const { return employer == this; }
+
+bool Workers::has_ready() const {
+  const std::lock_guard lock(mutex_);
+  return !ready_.empty();
+}
 
 void Workers::serve() {
   employer = this;

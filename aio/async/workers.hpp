@@ -57,11 +57,22 @@ class Workers {
     return Awaiter{{}, this};
   }
 
+  /// `co_await` this in a loop that may never suspend, to let whatever else is ready go first.
+  auto give_way() {
+    struct Awaiter : std::suspend_always {
+      Workers* workers;
+      bool await_ready() const { return !workers->has_ready(); }
+      void await_suspend(std::coroutine_handle<> coroutine) const { workers->post(coroutine); }
+    };
+    return Awaiter{{}, this};
+  }
+
   /// Runs `job(0)` to `job(count - 1)`, started in order with at most `lanes` under way. After a
   /// failure no more start, and the first error is thrown once the others have ended.
   Task for_each(std::size_t count, std::size_t lanes, std::function<Task(std::size_t)> job);
 
  private:
+  bool has_ready() const;
   void serve();
   void stop();
 

@@ -29,28 +29,31 @@ void Schedule::add(std::list<Job> jobs) {
 }
 
 aio::Detached Schedule::run_lane() {
-  const Job* job = nullptr;
-  std::exception_ptr error;
   co_await engine_.workers.enter();
-  while ((job = next_job(job, error)) != nullptr) {
+  while (const Job* const job = next_job()) {
+    std::exception_ptr error;
     try {
       aio::Task task = naming_tile(layout_, *job->tile, job->work());
       co_await task;
     } catch (...) {
       error = std::current_exception();
     }
+    finish(*job, std::move(error));
+    co_await engine_.workers.give_way();
   }
 }
 
-/// Null ends the lane, which may touch nothing after that.
-const Schedule::Job* Schedule::next_job(const Job* finished, const std::exception_ptr& error) {
+void Schedule::finish(const Job& job, std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
-  if (error && !failed_.exchange(true)) failure_ = error;
-  if (finished != nullptr) {
-    const Ticket ticket = unfinished_.extract(finished->tile).mapped();
-    running_.erase(ticket.job);
-    if (ticket.awaited) progress_.notify_all();
-  }
+  if (error && !failed_.exchange(true)) failure_ = std::move(error);
+  const Ticket ticket = unfinished_.extract(job.tile).mapped();
+  running_.erase(ticket.job);
+  if (ticket.awaited) progress_.notify_all();
+}
+
+/// Null ends the lane, which may touch nothing after that.
+const Schedule::Job* Schedule::next_job() {
+  const std::lock_guard lock(mutex_);
   if (failure_ || waiting_.empty()) {
     if (--lanes_ == 0) progress_.notify_all();
     return nullptr;

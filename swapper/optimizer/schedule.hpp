@@ -55,7 +55,8 @@ class Schedule {
 
   aio::Detached run_lane();
   aio::Task run_action(std::function<void()> action);
-  const Job* next_job(const Job* finished, const std::exception_ptr& error);
+  const Job* next_job();
+  void finish(const Job& job, std::exception_ptr error);
   void throw_if_failed(std::unique_lock<std::mutex>& lock);
 
   aio::Engine& engine_;

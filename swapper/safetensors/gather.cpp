@@ -169,7 +169,10 @@ aio::Task Gatherer::fill(std::shared_ptr<const Batch> batch, std::vector<aio::Sl
 aio::Task Gatherer::serve(Planner& planner) {
   Run run;
   try {
-    while (planner.plan(run)) co_await read(run);
+    while (planner.plan(run)) {
+      co_await read(run);
+      co_await engine_.workers.give_way();
+    }
   } catch (...) {
     planner.give_up();
     throw;

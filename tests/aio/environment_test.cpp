@@ -136,6 +136,27 @@ TEST(Tmpfs, IsCopiedByTheWorkersAndNeverByTheCaller) {
   EXPECT_THAT(threads, ::testing::ElementsAre("swapline-work"));
 }
 
+TEST(Tmpfs, ASmallTransferDoesNotWaitForALargeOne) {
+  if (!roomy_tmpfs()) GTEST_SKIP() << "this needs 1 GiB in /dev/shm";
+  const TempDir dir("/dev/shm");
+  Faults faults;
+  std::atomic<bool> both_started = false;
+  std::vector<std::string> order;
+  faults.on_request([&](aio::Request& request) {
+    both_started.wait(false);
+    order.push_back(request.file->path().filename());
+    return std::nullopt;
+  });
+  FileIo files(8_MiB, faults.options({.threads = 1}));
+  const Bytes data(64_MiB);
+  const Transfer large = files.write(dir / "large", 0, data.data(), data.size());
+  const Transfer small = files.write(dir / "small", 0, data.data(), 4_KiB);
+  both_started = true;
+  both_started.notify_all();
+  files.wait_all();
+  EXPECT_LT(std::ranges::find(order, "small") - order.begin(), 8);
+}
+
 TEST_P(Environment, WorksBufferedWhereDirectIoAndPreallocationAreRejected) {
   in_child([this] {
     if (!mount_privately(dir.path(), "ramfs", "")) GTEST_SKIP() << "mounting needs root";

@@ -154,6 +154,7 @@ TEST_F(SafetensorsReading, EitherNameOfATiedWeightLoadsIt) {
 }
 
 TEST_F(SafetensorsReading, ThousandsOfTinyTensorsTakeAFewRequests) {
+  if (is_on_tmpfs(dir.path())) GTEST_SKIP() << "cached files bypass the backend";
   std::vector<TensorSpec> specs;
   std::vector<LoadItem> items;
   for (std::uint64_t index = 0; index < 3000; ++index) {
@@ -205,6 +206,7 @@ TEST_F(SafetensorsReading, AShardManyTimesTheBudgetStreamsIntoAStore) {
 }
 
 TEST_F(SafetensorsReading, AFailedOrCancelledLoadLeavesTheStoreAsItWas) {
+  if (is_on_tmpfs(dir.path())) GTEST_SKIP() << "cached files bypass the backend";
   save_random(file, {{"a", DType::u8, {10}}, {"b", DType::u8, {8_MiB}}});
   Store store({.paths = {dir / "store"}, .memory = 4_MiB});
   put(store, "a", {1, 2, 3});

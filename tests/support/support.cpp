@@ -1,7 +1,9 @@
 #include "tests/support/support.hpp"
 
+#include <linux/magic.h>
 #include <sched.h>
 #include <sys/mount.h>
+#include <sys/vfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -142,6 +144,11 @@ bool mount_privately(const fs::path& where, const char* type, const char* option
 bool has_backend(const std::string& name) {
   return !fails_with(ErrorCode::unavailable, {},
                      [&] { FileIo(minimum_memory, {.backend = name}); });
+}
+
+bool is_on_tmpfs(const fs::path& path) {
+  struct statfs facts {};
+  return ::statfs(path.c_str(), &facts) == 0 && facts.f_type == TMPFS_MAGIC;
 }
 
 std::optional<fs::path> roomy_tmpfs() {

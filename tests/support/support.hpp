@@ -72,6 +72,7 @@ bool mount_privately(const fs::path& where, const char* type, const char* option
 /// The backends that this kernel allows.
 bool has_backend(const std::string& name);
 
+bool is_on_tmpfs(const fs::path& path);
 /// Null unless /dev/shm has room for a test's files.
 std::optional<fs::path> roomy_tmpfs();
 
