@@ -60,12 +60,15 @@ Reservation Space::reserve(std::uint64_t size, std::uint64_t least, std::uint64_
   const std::lock_guard lock(mutex_);
   const std::vector<double> shares = drives_.shares();
   const std::vector<std::size_t> ranked = placement_.rank(shares, size, backlog);
-  for (const std::size_t drive : ranked) {
-    Reservation found =
-        reserve_on(drive, round_up(size), round_up(least), backlog / spaces_.size());
-    if (!found) continue;
-    placement_.begin(shares, drive, found.size());
-    return found;
+  for (const bool is_last_try : {false, true}) {
+    for (const std::size_t drive : ranked) {
+      if (is_last_try) spaces_[drive].refusal_expires = {};
+      Reservation found =
+          reserve_on(drive, round_up(size), round_up(least), backlog / spaces_.size());
+      if (!found) continue;
+      placement_.begin(shares, drive, found.size());
+      return found;
+    }
   }
   throw system_error(ENOSPC, fmt::format("add {} to", format_size(round_up(size) + backlog)),
                      drives_.file(ranked.front()).path());
@@ -80,7 +83,7 @@ Reservation Space::reserve_on(std::size_t drive, std::uint64_t size, std::uint64
     const std::uint64_t unmet = backlog - std::min(backlog, space.free.total());
     const std::uint64_t ample =
         std::max(size + unmet, std::min<std::uint64_t>(space.size / 8, 1_GiB));
-    if (grow(drive, round_up(ample)) != 0) grow(drive, size);
+    if (!grow(drive, round_up(ample))) grow(drive, size);
   }
   size = std::min(size, space.free.largest());
   Reservation reservation;
@@ -92,11 +95,13 @@ Reservation Space::reserve_on(std::size_t drive, std::uint64_t size, std::uint64
   return reservation;
 }
 
-/// Returns the errno if there is no room, and throws on any other failure.
-int Space::grow(std::size_t drive, std::uint64_t bytes) {
+/// Returns false if there is no room, and throws on any other failure.
+bool Space::grow(std::size_t drive, std::uint64_t bytes) {
+  DriveSpace& space = spaces_[drive];
+  const auto now = std::chrono::steady_clock::now();
+  if (bytes >= space.refused && now < space.refusal_expires) return false;
   const aio::trace::Span span("grow", drives_.file(drive).path().native(), bytes);
   check_file(drive);  // Growing would hide a truncation.
-  DriveSpace& space = spaces_[drive];
   const aio::File& file = drives_.file(drive);
   const std::uint64_t size = round_up(space.size) + bytes;
   int error = backend_.reserve(file, space.size, size - space.size);
@@ -104,12 +109,14 @@ int Space::grow(std::size_t drive, std::uint64_t bytes) {
   if (error == 0) {
     space.free.give(space.size, size - space.size);
     space.size = size;
-    return 0;
+    return true;
   }
   backend_.truncate(file, space.size);  // A failed attempt keeps what it got, filling the disk.
   const Error cause = system_error(error, "grow", file.path());
   if (cause.code() != ErrorCode::no_space) throw Error(cause);
-  return error;
+  space.refused = bytes;
+  space.refusal_expires = now + std::chrono::seconds(1);
+  return false;
 }
 
 aio::Task Space::write(Reservation place, std::byte* memory, std::size_t size, ExtentRef& extent) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <vector>
 
@@ -74,11 +75,14 @@ class Space {
   struct DriveSpace {
     aio::FreeRanges free;
     std::uint64_t size = 0;
+    // Failing to grow is slow, so this much or more is not asked for again at once.
+    std::uint64_t refused = 0;
+    std::chrono::steady_clock::time_point refusal_expires{};
   };
 
   Reservation reserve_on(std::size_t drive, std::uint64_t size, std::uint64_t least,
                          std::uint64_t backlog);
-  int grow(std::size_t drive, std::uint64_t bytes);
+  bool grow(std::size_t drive, std::uint64_t bytes);
   void check_file(std::size_t drive) const;
   void give_back(std::size_t drive, std::uint64_t offset, std::uint64_t size,
                  std::uint64_t no_longer_pending = 0);
