@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -10,6 +11,7 @@
 
 #include "aio/fail.hpp"
 #include "aio/fork.hpp"
+#include "swapline/units.hpp"
 
 namespace swapline::aio {
 namespace {
@@ -54,6 +56,16 @@ File::~File() {
 std::uint64_t File::size() const { return status_of(*this).st_size; }
 
 bool File::is_deleted() const { return status_of(*this).st_nlink == 0; }
+
+std::filesystem::space_info File::room() const {
+  struct statvfs facts {};
+  if (::fstatvfs(descriptor_, &facts) != 0) return {};
+  std::filesystem::space_info room{facts.f_blocks * facts.f_frsize, facts.f_bfree * facts.f_frsize,
+                                   facts.f_bavail * facts.f_frsize};
+  // Root may use the reserved blocks, except for the 16 MiB or less that ext4 keeps for itself.
+  if (::geteuid() == 0 && room.free > room.available + 16_MiB) room.available = room.free - 16_MiB;
+  return room;
+}
 
 bool File::lock(LockKind kind, std::chrono::milliseconds patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;

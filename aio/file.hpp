@@ -26,6 +26,8 @@ class File {
 
   std::uint64_t size() const;
   bool is_deleted() const;
+  /// Of its file system, for this user. All zeros where that keeps no count.
+  std::filesystem::space_info room() const;
 
   /// Takes an advisory lock that forked children drop. False if it stays held for `patience`.
   bool lock(LockKind kind, std::chrono::milliseconds patience = {});

@@ -45,6 +45,7 @@ History::History(aio::Engine& engine, Drives& drives, Space& space, bool durable
       background_("swapline-sync", 1) {
   load_all();
   if (!durable_) return;
+  space_.leave_room_for_manifest(0);
   // The writer before may have died between a rename or a removal and its sync.
   sync_directory(engine_, drives_.home());
   if (!newest_damage_) retire_doomed();
@@ -213,8 +214,19 @@ Transfer History::checkpoint(Manifest manifest, const CheckpointOptions& options
   manifest.info.name = options.name;
   manifest.extra = options.extra;
   Entry entry = stamp(manifest, ManifestKind::checkpoint);
-  return operations_.launch(make_durable(std::move(entry), encode_manifest(manifest)),
-                            std::move(operation));
+  std::string bytes = encode_manifest(manifest);
+  space_.leave_room_for_manifest(bytes.size());
+  return operations_.launch(make_durable(std::move(entry), std::move(bytes)), std::move(operation));
+}
+
+void History::publish_durably(const ManifestFile& file, std::string_view bytes) {
+  try {
+    return publish_file(engine_, drives_.home() / file.name(), bytes, true);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::no_space) throw;
+  }
+  space_.trim();  // The data files may hold the room that it needs, unused.
+  publish_file(engine_, drives_.home() / file.name(), bytes, true);
 }
 
 aio::Task History::make_durable(Entry entry, std::string bytes) {
@@ -227,7 +239,7 @@ aio::Task History::make_durable(Entry entry, std::string bytes) {
     for (std::size_t drive = 0; drive < drives_.count(); ++drive)
       sync_file(engine_, drives_.file(drive));
     space_.check_files();
-    publish_file(engine_, drives_.home() / file.name(), bytes, true);
+    publish_durably(file, bytes);
   } catch (const Error& error) {
     if (error.code() == ErrorCode::no_space) throw;  // Nothing appeared, so it can be tried again.
     remember_failure();

@@ -76,6 +76,7 @@ class History {
   Entry& find(const CheckpointId& id);
   Entry stamp(Manifest& manifest, ManifestKind kind);
   aio::Task make_durable(Entry entry, std::string bytes);
+  void publish_durably(const ManifestFile& file, std::string_view bytes);
   void apply_retention(std::uint64_t newest);
   /// A step leaves checkpoints to the thread that doomed them, since removing one takes a sync.
   void retire_doomed(bool checkpoints_too = true);

@@ -8,9 +8,17 @@
 #include "swapper/store/checksum.hpp"
 
 namespace swapline::store {
+namespace {
+
+// An extent's place in a manifest, with the ID and the shape of a tensor that has no other.
+constexpr std::uint64_t manifest_bytes_per_extent = 96;
+
+}  // namespace
 
 Extent::~Extent() {
-  if (owner_ != nullptr) owner_->give_back(drive, offset, size);
+  if (owner_ == nullptr) return;
+  --owner_->extents_gained_;
+  owner_->give_back(drive, offset, size);
 }
 
 Reservation& Reservation::operator=(Reservation&& other) noexcept {
@@ -27,6 +35,7 @@ ExtentRef Reservation::keep(std::uint64_t at, std::uint64_t size, std::uint64_t 
   const Location location{drive_, static_cast<std::uint32_t>(size), offset_ + at, checksum};
   if (at > settled_) space_->give_back(drive_, offset_ + settled_, at - settled_);
   settled_ = at + size;
+  ++space_->extents_gained_;
   return std::make_shared<const Extent>(location, space_);
 }
 
@@ -62,9 +71,8 @@ Reservation Space::reserve(std::uint64_t size, std::uint64_t least, std::uint64_
   const std::vector<std::size_t> ranked = placement_.rank(shares, size, backlog);
   for (const bool is_last_try : {false, true}) {
     for (const std::size_t drive : ranked) {
-      if (is_last_try) spaces_[drive].refusal_expires = {};
-      Reservation found =
-          reserve_on(drive, round_up(size), round_up(least), backlog / spaces_.size());
+      Reservation found = reserve_on(
+          drive, {round_up(size), round_up(least), backlog / spaces_.size(), is_last_try});
       if (!found) continue;
       placement_.begin(shares, drive, found.size());
       return found;
@@ -74,8 +82,8 @@ Reservation Space::reserve(std::uint64_t size, std::uint64_t least, std::uint64_
                      drives_.file(ranked.front()).path());
 }
 
-Reservation Space::reserve_on(std::size_t drive, std::uint64_t size, std::uint64_t least,
-                              std::uint64_t backlog) {
+Reservation Space::reserve_on(std::size_t drive, const Demand& demand) {
+  auto [size, least, backlog, is_last_try] = demand;
   DriveSpace& space = spaces_[drive];
   const bool full_of_holes = space.free.total() > space.size / 4 && space.free.largest() >= least;
   if (space.free.largest() < size && !full_of_holes) {
@@ -83,7 +91,7 @@ Reservation Space::reserve_on(std::size_t drive, std::uint64_t size, std::uint64
     const std::uint64_t unmet = backlog - std::min(backlog, space.free.total());
     const std::uint64_t ample =
         std::max(size + unmet, std::min<std::uint64_t>(space.size / 8, 1_GiB));
-    if (!grow(drive, round_up(ample))) grow(drive, size);
+    if (!grow(drive, round_up(ample), is_last_try)) grow(drive, size, is_last_try);
   }
   size = std::min(size, space.free.largest());
   Reservation reservation;
@@ -95,11 +103,30 @@ Reservation Space::reserve_on(std::size_t drive, std::uint64_t size, std::uint64
   return reservation;
 }
 
+void Space::leave_room_for_manifest(std::uint64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  last_manifest_bytes_ = bytes;
+  extents_gained_ = 0;
+}
+
+/// Manifests live on the first drive. If data took all of it, no checkpoint could be written.
+bool Space::leaves_room(std::uint64_t growth, bool is_last_try) const {
+  if (!last_manifest_bytes_) return true;
+  const std::filesystem::space_info room = drives_.file(0).room();
+  const std::uint64_t next_manifest =
+      *last_manifest_bytes_ + 64_KiB +
+      std::max<std::int64_t>(extents_gained_, 0) * manifest_bytes_per_extent;
+  // For kept checkpoints and larger extras, as long as the data has somewhere else to go.
+  const std::uint64_t spare = is_last_try ? 0 : std::min<std::uint64_t>(room.capacity / 16, 1_GiB);
+  return room.capacity == 0 || room.available >= growth + next_manifest + spare;
+}
+
 /// Returns false if there is no room, and throws on any other failure.
-bool Space::grow(std::size_t drive, std::uint64_t bytes) {
+bool Space::grow(std::size_t drive, std::uint64_t bytes, bool is_last_try) {
   DriveSpace& space = spaces_[drive];
   const auto now = std::chrono::steady_clock::now();
-  if (bytes >= space.refused && now < space.refusal_expires) return false;
+  if (!is_last_try && bytes >= space.refused && now < space.refusal_expires) return false;
+  if (drive == 0 && !leaves_room(bytes, is_last_try)) return false;
   const aio::trace::Span span("grow", drives_.file(drive).path().native(), bytes);
   check_file(drive);  // Growing would hide a truncation.
   const aio::File& file = drives_.file(drive);

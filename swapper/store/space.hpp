@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "aio/free_ranges.hpp"
@@ -59,6 +60,10 @@ class Space {
   /// Writes `size` bytes of aligned memory, padded to a block with zeros, as one extent.
   aio::Task write(Reservation place, std::byte* memory, std::size_t size, ExtentRef& extent);
 
+  /// From now on, data leaves room on the first drive for a manifest like the last, which had
+  /// `bytes`, and for what has been written since.
+  void leave_room_for_manifest(std::uint64_t bytes);
+
   /// Returns the free ends of the files to the file system.
   void trim();
 
@@ -80,9 +85,16 @@ class Space {
     std::chrono::steady_clock::time_point refusal_expires{};
   };
 
-  Reservation reserve_on(std::size_t drive, std::uint64_t size, std::uint64_t least,
-                         std::uint64_t backlog);
-  bool grow(std::size_t drive, std::uint64_t bytes);
+  struct Demand {
+    std::uint64_t size;
+    std::uint64_t least;
+    std::uint64_t backlog;
+    bool is_last_try;  // No drive has room to spare.
+  };
+
+  Reservation reserve_on(std::size_t drive, const Demand& demand);
+  bool leaves_room(std::uint64_t growth, bool is_last_try) const;
+  bool grow(std::size_t drive, std::uint64_t bytes, bool is_last_try);
   void check_file(std::size_t drive) const;
   void give_back(std::size_t drive, std::uint64_t offset, std::uint64_t size,
                  std::uint64_t no_longer_pending = 0);
@@ -93,6 +105,8 @@ class Space {
   mutable std::mutex mutex_;
   std::vector<DriveSpace> spaces_;
   Placement placement_;
+  std::optional<std::uint64_t> last_manifest_bytes_;  // None in a scratch store.
+  std::atomic<std::int64_t> extents_gained_ = 0;      // Since that manifest.
 };
 
 }  // namespace swapline::store

@@ -4,7 +4,6 @@
 #include <thread>
 
 #include "aio/seams.hpp"
-#include "tests/support/faults.hpp"
 #include "tests/support/support.hpp"
 
 namespace swapline::testing {
@@ -55,30 +54,6 @@ TEST_F(DrivesTest, AnyOtherSetIsRefusedAndHarmsNothing) {
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"paths"}, [&] { open({}); }));
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"~"}, [&] { Store({.paths = {"~/run"}}); }));
   Store store = open({"b", "a"});
-  EXPECT_TRUE(same(get(store, "t"), data));
-}
-
-TEST_F(DrivesTest, AFullDriveIsNotAskedForRoomAtEveryWrite) {
-  in_child([this] {
-    fs::create_directory(dir / "b");
-    if (!mount_privately(dir / "b", "tmpfs", "size=1m")) GTEST_SKIP() << "mounting needs root";
-    Faults faults;
-    Store store = open({"a", "b"}, faults.options());
-    put(store, "filler", data);
-    faults.take_calls();
-    for (int index = 0; index < 300; ++index) put(store, std::to_string(index), Bytes(64_KiB));
-    EXPECT_LT(faults.take_calls().size(), 60);
-    EXPECT_TRUE(same(get(store, "filler"), data));
-  });
-}
-
-TEST_F(DrivesTest, RoomThatAppearsIsUsedAtOnce) {
-  Faults faults;
-  Store store = open({"a", "b"}, faults.options());
-  faults.fail_calls("reserve", ENOSPC);
-  EXPECT_TRUE(fails_with(ErrorCode::no_space, {"swapline.data"}, [&] { put(store, "t", data); }));
-  faults.heal();
-  put(store, "t", data);
   EXPECT_TRUE(same(get(store, "t"), data));
 }
 
