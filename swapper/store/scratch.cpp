@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <cstdlib>
 #include <fstream>
+#include <optional>
 
 #include "aio/fail.hpp"
 #include "swapper/store/directory.hpp"
@@ -45,14 +46,16 @@ bool is_marked_by_this_host(const fs::path& marker) {
 }
 
 /// Removes Swapline's files, the marker last, and then the directory if that has emptied it.
-void remove_scratch(const fs::path& directory) {
+void remove_scratch(const fs::path& directory, std::optional<aio::File> locked_marker = {}) {
   std::error_code ignored;
   for (const ManifestFile& file : list_manifests(directory)) {
     fs::remove(directory / file.name(), ignored);
   }
-  for (const auto name : {data_name, lock_name, draft_name, live_draft_name, marker_name}) {
+  for (const auto name : {data_name, lock_name, draft_name, live_draft_name}) {
     fs::remove(directory / name, ignored);
   }
+  locked_marker.reset();  // NFS and FUSE only rename an open file, so the directory would stay.
+  fs::remove(directory / marker_name, ignored);
   fs::remove(directory, ignored);
 }
 
@@ -66,7 +69,7 @@ void reclaim_abandoned(const fs::path& parent) {
     }
     try {
       aio::File file(marker, O_RDWR);
-      if (file.lock(aio::LockKind::exclusive)) remove_scratch(entry.path());
+      if (file.lock(aio::LockKind::exclusive)) remove_scratch(entry.path(), std::move(file));
     } catch (const Error&) {
       continue;  // It is another user's, or its owner has just removed it.
     }
@@ -101,7 +104,8 @@ ScratchDirectory::ScratchDirectory(const fs::path& parent)
 
 ScratchDirectory::~ScratchDirectory() {
   try {
-    remove_scratch(path());
+    const fs::path directory = path();
+    remove_scratch(directory, std::move(marker_));
   } catch (const Error&) {
     return;  // The marker stays, so the next process tries again.
   }
