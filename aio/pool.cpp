@@ -48,6 +48,8 @@ Pool::Pool(std::size_t size, std::size_t staging_size, Workers& workers)
     : memory_(map_pool(round_down(size))),
       staging_size_(round_down(staging_size)),
       workers_(workers) {
+  // Registering does the same. Without it, the first transfers would pay, and seem slow.
+  for (std::size_t at = 0; at < staging_size_; at += block_bytes) memory_[at] = std::byte{0};
   staging_.give(0, staging_size_);
   holding_.give(staging_size_, holding_size());
 }
