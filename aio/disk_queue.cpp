@@ -72,18 +72,29 @@ Task DiskQueue::transfer(Direction direction, FileRange range) {
            &join};
     at += size;
   }
-  if (backend_->only_copies(*range.file)) {
-    const auto job = [this, &jobs](std::size_t index) { return copy(jobs[index]); };
+  const Route route = backend_->route_for(*range.file);
+  if (route == Route::workers) {
+    // A worker that goes on to check or to use the data finds it in its own cache.
+    const auto job = [this, &jobs](std::size_t index) { return perform(jobs[index], workers_); };
     co_await workers_.for_each(jobs.size(), workers_.count(), job);
+  } else if (route == Route::threads) {
+    Workers& threads = blocking_threads();
+    for (Job& job : jobs) join.start(perform(job, threads));
   } else {
     enqueue(jobs);
   }
   co_await join;
 }
 
-/// A worker that goes on to check or to use the data finds it in its own cache.
-Task DiskQueue::copy(Job& job) {
-  if (!workers_.has_this_thread()) co_await workers_.enter();
+Workers& DiskQueue::blocking_threads() {
+  const std::lock_guard lock(mutex_);
+  if (!blocking_threads_)
+    blocking_threads_.emplace("swapline-pio", std::min(depth_, most_blocking_threads));
+  return *blocking_threads_;
+}
+
+Task DiskQueue::perform(Job& job, Workers& threads) {
+  if (!threads.has_this_thread()) co_await threads.enter();
   do {
     backend_->perform(job);
   } while (!settle(job));

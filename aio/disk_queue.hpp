@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -21,8 +22,8 @@ struct FileRange {
 };
 
 /// Feeds a backend from one thread of its own, since the kernel may cancel the requests of a thread
-/// that exits. Files in memory are copied by the workers instead. Checks every completion, and
-/// finishes short and interrupted transfers. Thread-safe.
+/// that exits. Some files take another `Route`. On each, it checks every completion, and finishes
+/// short and interrupted transfers. Thread-safe.
 class DiskQueue {
  public:
   static constexpr std::size_t largest_request = 4_MiB;
@@ -57,7 +58,8 @@ class DiskQueue {
     int descriptor_;
   };
 
-  Task copy(Job& job);
+  Workers& blocking_threads();
+  Task perform(Job& job, Workers& threads);
   void enqueue(std::span<Job> jobs);
   void serve();
   bool settle(Job& job);
@@ -75,6 +77,7 @@ class DiskQueue {
   Backlog backlog_;
   bool asleep_ = false;
   bool stopping_ = false;
+  std::optional<Workers> blocking_threads_;  // Started when first needed.
   std::jthread thread_;
 };
 

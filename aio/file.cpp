@@ -4,11 +4,14 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <optional>
 #include <thread>
 
+#include "aio/alignment.hpp"
 #include "aio/fail.hpp"
 #include "aio/fork.hpp"
 #include "swapline/units.hpp"
@@ -22,6 +25,18 @@ struct stat status_of(const File& file) {
   return status;
 }
 
+/// Null if the kernel does not say.
+std::optional<bool> takes_direct_blocks([[maybe_unused]] int descriptor) {
+#ifdef STATX_DIOALIGN
+  struct statx facts {};
+  if (::statx(descriptor, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_DIOALIGN, &facts) == 0 &&
+      (facts.stx_mask & STATX_DIOALIGN) != 0) {
+    return facts.stx_dio_offset_align != 0 && facts.stx_dio_offset_align <= block_bytes;
+  }
+#endif
+  return std::nullopt;
+}
+
 }  // namespace
 
 File::File(std::filesystem::path path, int flags) : path_(std::move(path)) {
@@ -30,10 +45,19 @@ File::File(std::filesystem::path path, int flags) : path_(std::move(path)) {
       TEMP_FAILURE_RETRY(::open(path_.c_str(), (flags & ~O_DIRECT) | O_CLOEXEC, mode)));
   if (descriptor_ < 0) throw system_error(errno, "open", path_);
   if (struct stat status{}; ::fstat(descriptor_, &status) == 0) device_ = status.st_dev;
-  // Set afterwards, because an open that rejects O_DIRECT has already created the file.
-  direct_ = (flags & O_DIRECT) != 0 && ::fcntl(descriptor_, F_SETFL, O_DIRECT) == 0;
+  // Afterwards, because an open that rejects O_DIRECT has already created the file.
+  if ((flags & O_DIRECT) != 0) go_direct();
   // Only files in memory have seals. Unlike fstatfs, asking costs no trip to an NFS server.
-  in_memory_ = ::fcntl(descriptor_, F_GET_SEALS) >= 0;
+  if (::fcntl(descriptor_, F_GET_SEALS) >= 0) route_ = Route::workers;
+}
+
+/// That a file system accepts O_DIRECT says little. With data=journal, ext4 goes on caching; on a
+/// drive with large sectors, requests fail; and FUSE may finish each request as it is submitted.
+void File::go_direct() {
+  const bool on_drive = major(device_) != 0;
+  const bool queues = takes_direct_blocks(descriptor_).value_or(on_drive);
+  direct_ = (queues || !on_drive) && ::fcntl(descriptor_, F_SETFL, O_DIRECT) == 0;
+  route_ = direct_ && queues ? Route::queue : Route::threads;
 }
 
 File::File(File&& other) noexcept
@@ -41,7 +65,7 @@ File::File(File&& other) noexcept
       descriptor_(std::exchange(other.descriptor_, -1)),
       device_(other.device_),
       direct_(other.direct_),
-      in_memory_(other.in_memory_),
+      route_(other.route_),
       locked_(std::exchange(other.locked_, false)) {}
 
 File::~File() {

@@ -9,10 +9,17 @@ namespace swapline::aio {
 
 enum class LockKind { shared, exclusive };
 
+/// How a file's requests are best carried out.
+enum class Route {
+  queue,    // By the backend, as the kernel takes them without waiting for them.
+  workers,  // On tmpfs, a request is only a copy.
+  threads,  // The file system may hold up the submitter, who would then have one in flight.
+};
+
 /// An open file or directory that knows its path.
 class File {
  public:
-  /// `flags` are those of open(2). O_DIRECT is dropped where the file system rejects it.
+  /// `flags` are those of open(2). O_DIRECT is dropped where it cannot be had for whole blocks.
   File(std::filesystem::path path, int flags);
   File(File&& other) noexcept;
   File& operator=(File&&) = delete;
@@ -21,7 +28,7 @@ class File {
   int descriptor() const { return descriptor_; }
   const std::filesystem::path& path() const { return path_; }
   bool is_direct() const { return direct_; }
-  bool is_in_memory() const { return in_memory_; }  // On tmpfs.
+  Route route() const { return route_; }
   std::uint64_t device() const { return device_; }
 
   std::uint64_t size() const;
@@ -33,11 +40,13 @@ class File {
   bool lock(LockKind kind, std::chrono::milliseconds patience = {});
 
  private:
+  void go_direct();
+
   std::filesystem::path path_;
   int descriptor_ = -1;
   std::uint64_t device_ = 0;
   bool direct_ = false;
-  bool in_memory_ = false;
+  Route route_ = Route::queue;
   bool locked_ = false;
 };
 

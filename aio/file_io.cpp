@@ -110,7 +110,7 @@ class FileIo::Impl {
 
   Task move_run(Direction direction, FileRange range) {
     const std::size_t lead = range.offset % block_bytes;
-    if (!range.file->is_direct() || range.file->is_in_memory() ||
+    if (!range.file->is_direct() || range.file->route() == aio::Route::workers ||
         (lead == 0 && engine.reaches_directly(range.data, range.size))) {
       co_await engine.disk.transfer(direction, range);
       co_return;

@@ -6,7 +6,7 @@ declare -A packages=(
   [build]="g++ make cmake ninja-build pkg-config liburing-dev libaio-dev libxxhash-dev libfmt-dev
            nlohmann-json3-dev libcli11-dev libopenblas-dev libgtest-dev libgmock-dev
            librapidcheck-dev libbenchmark-dev libopenmpi-dev openmpi-bin"
-  [test]="ccache git python3 python3-dev python3-venv"
+  [test]="bindfs e2fsprogs ccache git python3 python3-dev python3-venv"
   [lint]="clang-format-14 clang-tidy-22"
   [fuzz]="clang-22 libclang-rt-22-dev"
   [bench]="fio e2fsprogs"

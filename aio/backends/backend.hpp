@@ -14,6 +14,8 @@
 
 namespace swapline::aio {
 
+inline constexpr unsigned most_blocking_threads = 32;
+
 /// One system-level read or write. It stays at its address until it is reaped.
 struct Request {
   Direction direction = Direction::read;
@@ -43,9 +45,8 @@ class Backend {
   virtual void submit(std::span<Request* const> requests) = 0;
   virtual void reap(std::vector<Request*>& finished) = 0;  // Appends, and does not block.
 
-  /// Whether a request for `file` is only a copy by the CPU, so that queueing it gains nothing.
-  virtual bool only_copies(const File& file) const { return file.is_in_memory(); }
-  /// Carries out a request on this thread, which may be any.
+  /// Requests on any route but the queue are given to `perform`, on any thread, which blocks.
+  virtual Route route_for(const File& file) const { return file.route(); }
   virtual void perform(Request& request);
 
   // Any thread makes these. They block, and return 0 or an errno.

@@ -9,12 +9,11 @@
 namespace swapline::aio {
 namespace {
 
-constexpr unsigned most_threads = 32;
-
 class ThreadBackend final : public Backend {
  public:
   explicit ThreadBackend(const BackendSetup& setup)
-      : doorbell_(setup.doorbell), threads_("swapline-pio", std::min(setup.depth, most_threads)) {}
+      : doorbell_(setup.doorbell),
+        threads_("swapline-pio", std::min(setup.depth, most_blocking_threads)) {}
 
   void submit(std::span<Request* const> requests) override {
     for (Request* request : requests) serve(*request);

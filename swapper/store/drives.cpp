@@ -98,20 +98,27 @@ void Drives::require_present(const Location& location) const {
 }
 
 Capability Drives::direct_io() const {
+  std::string detail = "O_DIRECT on every drive";
   for (const auto& drive : drives_) {
-    if (drive->file.is_in_memory()) {
+    const aio::File& file = drive->file;
+    const std::string path = in_quotes(file.path().native());
+    if (file.route() == aio::Route::workers) {
       return {"direct I/O", false,
-              fmt::format("{} is on tmpfs, so the workers copy its data, without the backend",
-                          in_quotes(drive->file.path().native()))};
+              path + " is on tmpfs, so the workers copy its data, without the backend",
+              "use a directory on a local NVMe drive"};
     }
-    if (drive->file.is_direct()) continue;
-    return {
-        "direct I/O", false,
-        fmt::format("the file system of {} rejects O_DIRECT, so data passes through the page cache",
-                    in_quotes(drive->file.path().native())),
-        "use a directory on a local ext4 or XFS file system"};
+    if (!file.is_direct()) {
+      return {
+          "direct I/O", false,
+          fmt::format("the file system of {} has no O_DIRECT for blocks of 4 KiB, so threads pass "
+                      "its data through the page cache",
+                      path),
+          "use a local ext4 or XFS file system, without data=journal, on sectors of at most 4 KiB"};
+    }
+    if (file.route() == aio::Route::threads)
+      detail += fmt::format("; threads serve {}, whose file system may block", path);
   }
-  return {"direct I/O", true, "O_DIRECT on every drive"};
+  return {"direct I/O", true, detail};
 }
 
 }  // namespace swapline::store

@@ -19,6 +19,7 @@
 namespace swapline::testing {
 namespace {
 
+using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using Environment = EachBackend;
 INSTANTIATE_TEST_SUITE_P(Backends, Environment, all_backends(), name_of_param);
@@ -42,6 +43,19 @@ IoReport round_trip(const fs::path& directory, const IoOptions& io) {
   store.commit();
   EXPECT_TRUE(same(get(store, "t"), data));
   return store.report();
+}
+
+std::set<std::string> threads_that_move_data(const fs::path& directory, const IoOptions& io) {
+  Faults faults;
+  std::set<std::string> threads;
+  faults.on_request([&](aio::Request& request) {
+    std::array<char, 16> name{};
+    ::pthread_getname_np(::pthread_self(), name.data(), name.size());
+    if (request.size >= 1_MiB) threads.insert(name.data());
+    return std::nullopt;
+  });
+  round_trip(directory, faults.options(io));
+  return threads;
 }
 
 std::uint64_t resident_bytes() {
@@ -123,17 +137,7 @@ TEST_P(Environment, WorksOnTmpfs) {
 
 TEST(Tmpfs, IsCopiedByTheWorkersAndNeverByTheCaller) {
   if (!fs::exists("/dev/shm")) GTEST_SKIP() << "there is no /dev/shm";
-  const TempDir dir("/dev/shm");
-  Faults faults;
-  std::set<std::string> threads;
-  faults.on_request([&](aio::Request&) {
-    std::array<char, 16> name{};
-    ::pthread_getname_np(::pthread_self(), name.data(), name.size());
-    threads.insert(name.data());
-    return std::nullopt;
-  });
-  round_trip(dir.path(), faults.options());
-  EXPECT_THAT(threads, ::testing::ElementsAre("swapline-work"));
+  EXPECT_THAT(threads_that_move_data(TempDir("/dev/shm").path(), {}), ElementsAre("swapline-work"));
 }
 
 TEST(Tmpfs, ASmallTransferDoesNotWaitForALargeOne) {
@@ -162,7 +166,9 @@ TEST_P(Environment, WorksBufferedWhereDirectIoAndPreallocationAreRejected) {
     if (!mount_privately(dir.path(), "ramfs", "")) GTEST_SKIP() << "mounting needs root";
     const IoReport report = round_trip(dir.path(), io());
     EXPECT_FALSE(capability(report, "direct I/O").in_use);
-    EXPECT_THAT(capability(report, "direct I/O").detail, HasSubstr("rejects O_DIRECT"));
+    EXPECT_THAT(capability(report, "direct I/O").detail, HasSubstr("no O_DIRECT"));
+    // In the queue, libaio would finish each of these requests before it took the next.
+    EXPECT_THAT(threads_that_move_data(dir.path(), io()), ElementsAre("swapline-pio"));
   });
 }
 

@@ -208,6 +208,7 @@ TEST_F(SafetensorsReading, AShardManyTimesTheBudgetStreamsIntoAStore) {
 TEST_F(SafetensorsReading, AFailedOrCancelledLoadLeavesTheStoreAsItWas) {
   if (is_on_tmpfs(dir.path())) GTEST_SKIP() << "cached files bypass the backend";
   save_random(file, {{"a", DType::u8, {10}}, {"b", DType::u8, {8_MiB}}});
+  evict(file);
   Store store({.paths = {dir / "store"}, .memory = 4_MiB});
   put(store, "a", {1, 2, 3});
   Faults faults;

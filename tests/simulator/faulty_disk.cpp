@@ -20,7 +20,7 @@ Hazards Hazards::invent(Dice& dice, bool with_lies) {
                   .fuse_counts_requests = dice.one_in(3)};
   const std::uint64_t reach = dice.pick({15, 60, 150}) * (hazards.fuse_counts_requests ? 3 : 1);
   if (!dice.one_in(3)) hazards.fuse = dice.between(1, reach);
-  hazards.plays_tmpfs = dice.one_in(5);
+  if (dice.one_in(4)) hazards.route = dice.pick({aio::Route::workers, aio::Route::threads});
   return hazards;
 }
 
@@ -46,7 +46,7 @@ class FaultyDisk::Backend final : public aio::Backend {
     if (!in_flight_.empty()) eventfd_write(doorbell_, 1);
   }
 
-  bool only_copies(const aio::File& /*file*/) const override { return disk_.hazards_.plays_tmpfs; }
+  aio::Route route_for(const aio::File& /*file*/) const override { return disk_.hazards_.route; }
 
   void perform(aio::Request& request) override {
     const std::lock_guard lock(disk_.mutex_);

@@ -20,7 +20,7 @@ struct Hazards {
       0;  // Torn, lost and misdirected writes, and wrong reads, that report success.
   std::uint64_t fuse = 0;             // The process dies at this event.
   bool fuse_counts_requests = false;  // Otherwise only calls, which is where checkpoints happen.
-  bool plays_tmpfs = false;           // Requests run on the workers, and not in a queue.
+  aio::Route route = aio::Route::queue;
 
   static Hazards invent(Dice& dice, bool with_lies);
 };

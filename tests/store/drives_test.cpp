@@ -66,7 +66,7 @@ class PacedBackend final : public aio::Backend {
             eventfd_write(doorbell, 1);
         }) {}
 
-  bool only_copies(const aio::File& /*file*/) const override { return false; }
+  aio::Route route_for(const aio::File& /*file*/) const override { return aio::Route::queue; }
   void submit(std::span<aio::Request* const> requests) override { real_->submit(requests); }
 
   void reap(std::vector<aio::Request*>& finished) override {
