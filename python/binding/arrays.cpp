@@ -130,20 +130,24 @@ bool import_as(nb::handle object, Array& array) {
 }  // namespace
 
 Array import_array(nb::handle object, Use use) {
+  // Made once, since a batch asks thousands of times. Never destroyed, as Python may be gone.
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  static const nb::handle is_conj = PyUnicode_InternFromString("is_conj");
+  static const nb::handle data = PyUnicode_InternFromString("data");
   Array array;
-  if (!nb::hasattr(object, "is_neg")) {
+  if (!nb::hasattr(object, is_neg)) {
     import_array(object, use, array);
     return array;
   }
   // torch may leave a change of sign pending, which DLPack cannot express.
   const bool is_lazy =
-      nb::cast<bool>(object.attr("is_neg")()) || nb::cast<bool>(object.attr("is_conj")());
+      nb::cast<bool>(object.attr(is_neg)()) || nb::cast<bool>(object.attr(is_conj)());
   if (is_lazy && use == Use::target) {
     fail(ErrorCode::invalid_argument,
          "it is written in place, so it cannot be a negated or conjugated view");
   }
   // An alias of our own keeps the memory even if the caller gives the tensor other `data`.
-  import_array(object.attr(is_lazy ? "clone" : "detach")(), use, array);
+  import_array(is_lazy ? object.attr("clone")() : nb::getattr(object, data), use, array);
   return array;
 }
 

@@ -9,6 +9,21 @@ namespace {
 
 using Arrays = nb::typed<nb::mapping, nb::str, nb::any>;
 
+/// Each tensor of a batch gets an alias, and thousands of new objects would set off collections of
+/// the application's whole heap.
+class CollectorPause {
+ public:
+  CollectorPause() = default;
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  bool was_enabled_ = PyGC_Disable() != 0;
+};
+
 /// A store that Python threads may close while others use it.
 class SharedStore {
  public:
@@ -63,11 +78,17 @@ class SharedStore {
   Handle transfer_many(const Arrays& arrays) {
     std::vector<Item> items;
     std::vector<nb::object> owners;
-    for (const nb::handle entry : arrays.items()) {
-      auto id = nb::cast<std::string>(entry[0]);
-      Array array = store::concerning(id, [&] { return import_array(entry[1], usage); });
-      items.push_back({std::move(id), std::move(array.view)});
-      owners.push_back(std::move(array.owner));
+    {
+      const CollectorPause pause;
+      nb::dict own;  // Other threads may run, and change the caller's.
+      own.update(arrays);
+      items.reserve(own.size());
+      for (const std::pair<nb::handle, nb::handle> entry : own) {
+        auto id = nb::cast<std::string>(entry.first);
+        Array array = store::concerning(id, [&] { return import_array(entry.second, usage); });
+        items.push_back({std::move(id), std::move(array.view)});
+        owners.push_back(std::move(array.owner));
+      }
     }
     return Handle(use([&](Store& store) {
                     if constexpr (usage == Use::source) {

@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -153,3 +154,22 @@ def test_the_last_reference_can_go_mid_write_and_waiting_frees_the_gil(store):
     out = torch.empty(50_000_000, dtype=torch.uint8)
     store.get("t", out).wait()
     assert (out == 7).all()
+
+
+def test_a_large_batch_sets_off_few_collections_and_leaves_the_collector_as_it_was(store):
+    batch = {str(index): one for index, one in enumerate(torch.arange(20_000.0).split(1))}
+    before = gc.get_stats()[0]["collections"]
+    store.put_many(types.MappingProxyType(batch)).wait()
+    assert gc.get_stats()[0]["collections"] - before < 5
+    with pytest.raises(swapline.Error, match="bad"):
+        store.put_many({"bad": None})
+    assert gc.isenabled()
+
+    gc.disable()
+    try:
+        out = torch.empty(1)
+        store.get_many({"19999": out}).wait()
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+    assert out.item() == 19999
