@@ -3,12 +3,17 @@
 
 import argparse
 import itertools
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import torch
 from harness import Figures, interleave, make_parser, print_table, run_json
+
+import swapline
 
 DIRECTIONS = ("write", "read")
 Settings = tuple[str, str, int, int]  # Engine, block size, depth and jobs.
@@ -42,6 +47,33 @@ def run_store(args: argparse.Namespace, size: int, *options: str) -> Figures:
     return {way: result[f"{way}_bytes_per_second"] for way in DIRECTIONS}
 
 
+def run_python(args: argparse.Namespace, size: int, tensor_size: int) -> Figures:
+    """Like the command line: batches of 16 MiB, on blocks that have been written before."""
+    data = torch.randint(1 << 62, (size // 8,))
+    out = torch.zeros_like(data)
+
+    def batches(memory: torch.Tensor) -> list[dict[str, torch.Tensor]]:
+        named = [(str(index), one) for index, one in enumerate(memory.split(tensor_size // 8))]
+        step = max(1, (16 << 20) // tensor_size)
+        return [dict(named[at : at + step]) for at in range(0, len(named), step)]
+
+    def rate(move: Callable[[dict[str, torch.Tensor]], swapline.Handle], of: torch.Tensor) -> float:
+        ready = batches(of)
+        start = time.perf_counter()
+        for handle in [move(batch) for batch in ready]:
+            handle.wait()
+        return size / (time.perf_counter() - start)
+
+    with swapline.Store(args.dir, durable=False) as store:
+        rate(store.put_many, data)
+        for name in store.ids():
+            store.erase(name)
+        rates = {"write": rate(store.put_many, data), "read": rate(store.get_many, out)}
+    if not torch.equal(out, data):
+        sys.exit("a tensor has come back changed")
+    return rates
+
+
 def race(runners: dict[str, Callable[[], Figures]], rounds: int) -> None:
     medians = interleave(runners, rounds)
     of_fio = [rate for name, rate in medians.items() if name.startswith("fio")]
@@ -68,12 +100,14 @@ def main() -> None:
         for backend in args.backends.split(","):
             runners[backend] = partial(run_store, args, size, f"--backend={backend}")
         runners["unaligned"] = partial(run_store, args, size, "--unaligned")
+        runners["Python, one tensor"] = partial(run_python, args, size, size)
         race(runners, args.rounds)
 
         size = 16384 * (16 << 10)
         sweep = list(itertools.product(engines, ("16k",), (32, 128, 256), (1, 2)))
         runners = {"fio": tune_fio(file, size, sweep)}
         runners["16 KiB tensors"] = partial(run_store, args, size, "--tensor-size=16KiB")
+        runners["16 KiB tensors, Python"] = partial(run_python, args, size, 16 << 10)
         race(runners, args.rounds)
 
 
