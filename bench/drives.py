@@ -4,13 +4,17 @@
 import argparse
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from harness import Figures, interleave, make_parser, print_table, run_json
 from throttle import Rates, throttled
+
+import swapline
 
 
 @contextmanager
@@ -32,15 +36,28 @@ def loop_drive(parent: Path) -> Iterator[Path]:
             subprocess.run(["losetup", "--detach", device], check=True)
 
 
+def read_what_was_put_singly(directories: list[Path]) -> float:
+    data = np.random.default_rng().integers(256, size=(1024, 1 << 20), dtype=np.uint8)
+    tensors = {str(index): row for index, row in enumerate(data)}
+    with swapline.Store(directories, durable=False) as store:
+        for name, tensor in tensors.items():
+            store.put(name, tensor).wait()
+        start = time.perf_counter()
+        store.get_many(tensors).wait()
+        return data.nbytes / (time.perf_counter() - start)
+
+
 def measure(args: argparse.Namespace, limits: Mapping[Path, Rates]) -> Figures:
     directories = [f"--dir={directory}" for directory in limits]
     bench = (args.swapline, "bench")
     with throttled(limits):
         io = run_json(*bench, "io", "--json", "--mode=write,read", "--size=1GiB", *directories)
         step = run_json(*bench, "step", "--json", "--params=50M", "--memory=64MiB", *directories)
+        singly = read_what_was_put_singly(list(limits))
     return {
         "write, MB/s": io["write_bytes_per_second"] / 1e6,
         "read, MB/s": io["read_bytes_per_second"] / 1e6,
+        "read after single puts, MB/s": singly / 1e6,
         "AdamW, M parameters/s": 1e3 / step["ns_per_param"],
     }
 
