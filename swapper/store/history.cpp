@@ -45,7 +45,6 @@ History::History(aio::Engine& engine, Drives& drives, Space& space, bool durable
       background_("swapline-sync", 1) {
   load_all();
   if (!durable_) return;
-  space_.leave_room_for_manifest(0);
   // The writer before may have died between a rename or a removal and its sync.
   sync_directory(engine_, drives_.home());
   if (!newest_damage_) retire_doomed();
@@ -84,6 +83,7 @@ void History::read_entries() {
     const bool resumable = file.kind == (durable_ ? ManifestKind::checkpoint : ManifestKind::live);
     Entry& entry = entries_.emplace_back(Entry{file, {.number = file.number}, {}, !resumable});
     const aio::File opened(drives_.home() / file.name(), O_RDONLY);
+    if (durable_ && resumable) space_.leave_room_for_manifest(opened.size());
     try {
       Manifest manifest = drives_.read_manifest(opened, adopt);
       if (manifest.info.number != file.number) {

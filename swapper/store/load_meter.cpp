@@ -39,7 +39,7 @@ void LoadMeter::advance() {
   if (outstanding_ == 0 || drives_.size() == 1) return;
   const double kept = std::exp(-elapsed.count() / memory_seconds);
   for (Load& drive : drives_) {
-    drive.bytes = drive.bytes * kept + 1;
+    drive.bytes = drive.bytes * kept + 1;  // Never zero, so that there are shares to give.
     drive.seconds =
         drive.seconds * kept + elapsed.count() * (drive.outstanding > 0 ? 1 : idle_weight);
   }

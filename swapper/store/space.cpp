@@ -17,7 +17,8 @@ constexpr std::uint64_t manifest_bytes_per_extent = 96;
 
 Extent::~Extent() {
   if (owner_ == nullptr) return;
-  --owner_->extents_gained_;
+  // One that dies with an old checkpoint makes the next manifest no smaller.
+  if (--owner_->extents_gained_ < 0) ++owner_->extents_gained_;
   owner_->give_back(drive, offset, size);
 }
 

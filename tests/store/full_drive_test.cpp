@@ -81,6 +81,19 @@ TEST_F(FullDrive, WhatWasPutBeforeItFilledCanBeCommitted) {
   });
 }
 
+TEST_F(FullDrive, AReopenedStoreLeavesRoomForAllThatItHolds) {
+  with_small_drive([this] {
+    const std::string extra(1_MiB, 'x');
+    open_store({small}).commit({.extra = extra});
+    Store store = open_store({small});
+    EXPECT_TRUE(fails_with(ErrorCode::no_space, {"swapline.data"}, [&] {
+      for (int index = 0; index < 1000; ++index) put(store, std::to_string(index), Bytes(64_KiB));
+    }));
+    store.commit({.extra = extra});
+    EXPECT_GT(store.ids().size(), 200);
+  });
+}
+
 TEST_F(FullDrive, ACommitTakesRoomBackFromTheDataFile) {
   with_small_drive([this] {
     Store store = open_store({small});
