@@ -134,11 +134,11 @@ PieceIo::Run PieceIo::take_write_run(Queue& queue) const {
   // What waits is cut so that every drive gets some of it.
   const std::uint64_t enough = std::max(piece_bytes, queue.bytes_waiting / drives_.count());
   Run run;
-  for (; !queue.demand.empty() && (run.bytes < enough || drives_.count() == 1);
-       queue.demand.pop_front()) {
+  for (std::uint64_t taken = 0; !queue.demand.empty() && taken < enough; queue.demand.pop_front()) {
     const Piece& next = queue.demand.front();
     if (!extend(run, next, packed_offset(run.bytes, next), next.size)) break;
     queue.bytes_waiting -= next.size;
+    taken += next.size;
   }
   run.backlog = queue.bytes_waiting;
   return run;
