@@ -6,6 +6,7 @@ target_sources(swapline PRIVATE
   backends/threads.cpp
   backends/uring.cpp
   backlog.cpp
+  burst_meter.cpp
   device/devices.cpp
   device/feeder.cpp
   device/pipeline.cpp

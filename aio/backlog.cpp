@@ -15,7 +15,8 @@ void Backlog::take(std::vector<Request*>& batch) {
   for (; vacancies_ > 0; --vacancies_) {
     Lane* next = nullptr;
     for (auto& [key, lane] : lanes_) {
-      const bool has_enough = lane.bytes_in_flight > std::max(least_in_flight, lane.bytes_waiting);
+      const bool has_enough = lane.bursts.is_bursty() &&
+                              lane.bytes_in_flight > std::max(least_in_flight, lane.bytes_waiting);
       if (lane.waiting.empty() || has_enough) continue;
       if (next == nullptr || lane.bytes_in_flight < next->bytes_in_flight) next = &lane;
     }
@@ -28,8 +29,16 @@ void Backlog::take(std::vector<Request*>& batch) {
   }
 }
 
-void Backlog::land(const Entry& entry) {
-  entry.lane->bytes_in_flight -= entry.bytes_counted;
+bool Backlog::has_bursty_lane(Direction direction) const {
+  return std::ranges::any_of(lanes_, [direction](const auto& entry) {
+    return entry.first.second == direction && entry.second.bursts.is_bursty();
+  });
+}
+
+void Backlog::land(const Entry& entry, BurstMeter::Time now) {
+  Lane& lane = *entry.lane;
+  lane.bytes_in_flight -= entry.bytes_counted;
+  lane.bursts.note(now, entry.bytes_counted, lane.bytes_in_flight);
   ++vacancies_;
 }
 

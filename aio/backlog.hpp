@@ -6,14 +6,16 @@
 #include <vector>
 
 #include "aio/backends/backend.hpp"
+#include "aio/burst_meter.hpp"
 
 namespace swapline::aio {
 
 /// The requests that wait for the backend, and the choice of which go next.
 ///
-/// A drive is given about half of the bytes that are queued for it. Many drives, virtual ones above
-/// all, report completions in bursts. If all buffers were in one burst, the drive would then stand
-/// idle while they are checked, copied and refilled; this way the other half goes out at once.
+/// Some drives, virtual ones above all, report completions in bursts. If all buffers were in one
+/// burst, the drive would then stand idle while they are checked, copied and refilled. So such a
+/// drive is given about half of the bytes that are queued for it, and the other half goes out at
+/// once. Any other drive gets all of them, which it may need to cover its latency.
 class Backlog {
  public:
   /// Nothing is held back from a drive with no more than this in flight, in that direction.
@@ -30,6 +32,7 @@ class Backlog {
     std::deque<Entry*> waiting;
     std::uint64_t bytes_waiting = 0;
     std::uint64_t bytes_in_flight = 0;
+    BurstMeter bursts;
   };
 
   explicit Backlog(std::size_t depth) : vacancies_(depth) {}
@@ -38,9 +41,10 @@ class Backlog {
   /// Appends the requests to submit now.
   void take(std::vector<Request*>& batch);
   /// The backend has given `entry` back.
-  void land(const Entry& entry);
+  void land(const Entry& entry, BurstMeter::Time now);
 
   bool is_full() const { return vacancies_ == 0; }
+  bool has_bursty_lane(Direction direction) const;
 
  private:
   std::map<std::pair<std::uint64_t, Direction>, Lane> lanes_;

@@ -39,6 +39,7 @@ class DiskQueue {
   Backend& backend() { return *backend_; }
   const IoReport& report() const { return report_; }
   unsigned depth() const { return depth_; }
+  bool writes_end_in_bursts() const { return writes_end_in_bursts_; }
   std::uint64_t bytes_moved(Direction direction) const {
     return direction == Direction::read ? bytes_read_ : bytes_written_;
   }
@@ -72,6 +73,7 @@ class DiskQueue {
   std::unique_ptr<Backend> backend_;
   std::atomic<std::uint64_t> bytes_read_ = 0;
   std::atomic<std::uint64_t> bytes_written_ = 0;
+  std::atomic<bool> writes_end_in_bursts_ = false;
 
   std::mutex mutex_;
   Backlog backlog_;

@@ -2,38 +2,17 @@
 """Times one drive, two equal ones and two unequal ones, made of rate-limited loop devices."""
 
 import argparse
-import subprocess
-import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from harness import Figures, interleave, make_parser, print_table, run_json
+from loop_drive import loop_drive
 from throttle import Rates, throttled
 
 import swapline
-
-
-@contextmanager
-def loop_drive(parent: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
-        image, mount = Path(folder) / "image", Path(folder) / "mount"
-        mount.mkdir()
-        subprocess.run(["fallocate", "--length=4GiB", image], check=True)
-        attach = ["losetup", "--find", "--show", "--direct-io=on", str(image)]
-        device = subprocess.check_output(attach, text=True).strip()
-        try:
-            subprocess.run(["mkfs.ext4", "-q", "-Elazy_itable_init=0", device], check=True)
-            subprocess.run(["mount", device, mount], check=True)
-            try:
-                yield mount
-            finally:
-                subprocess.run(["umount", mount], check=True)
-        finally:
-            subprocess.run(["losetup", "--detach", device], check=True)
 
 
 def read_what_was_put_singly(directories: list[Path]) -> float:

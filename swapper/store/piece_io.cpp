@@ -15,8 +15,9 @@ constexpr std::uint64_t largest_gap = 32_KiB;
 // While this many short writes are in flight, further small pieces wait and gather.
 constexpr std::size_t most_short_writes = 2;
 
-// Writes are fastest from buffers that are still in the CPU's cache, so they use only this much.
-constexpr std::uint64_t write_window_per_drive = 24_MiB;
+// A drive that ends its writes in bursts is a CPU copying them, which is fastest from buffers that
+// are still in the cache. So it is written through only this much.
+constexpr std::uint64_t bursty_write_window = 24_MiB;
 
 /// Where a piece goes in a run that has `used` bytes so far.
 std::uint64_t packed_offset(std::uint64_t used, const Piece& piece) {
@@ -70,11 +71,17 @@ aio::Task PieceIo::write(std::vector<Piece> pieces) {
   co_await join;
 }
 
+/// The staging that one queue may use.
+std::uint64_t PieceIo::window_for(Direction direction) const {
+  const std::uint64_t staging = engine_.pool.staging_size();
+  if (direction == Direction::read) return staging / drives_.count();
+  if (!engine_.disk.writes_end_in_bursts()) return staging;
+  return std::min(staging, bursty_write_window * drives_.count());
+}
+
 void PieceIo::dispatch(Queue& queue) {
   const bool writing = &queue == &writes_;
-  const std::uint64_t staging = engine_.pool.staging_size();
-  const std::uint64_t window = writing ? std::min(staging, write_window_per_drive * drives_.count())
-                                       : staging / drives_.count();
+  const std::uint64_t window = window_for(writing ? Direction::write : Direction::read);
   while (queue.runs_in_flight < engine_.disk.depth()) {
     // Reading ahead leaves half of the window to demands.
     const bool is_ahead = queue.demand.empty();

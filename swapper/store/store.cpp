@@ -9,7 +9,7 @@
 namespace swapline {
 namespace {
 
-/// A drive is given half of it at a time. Reads into buffers that are still in the CPU's cache can
+/// It must cover the drive's latency. And reads into buffers that are still in the CPU's cache can
 /// be a third slower, so more than that cache is worth having.
 std::uint64_t staging_per_drive(const StoreOptions& options) {
   const std::uint64_t share = options.memory / 4 / std::max<std::size_t>(options.paths.size(), 1);

@@ -22,9 +22,15 @@ class Backlog : public ::testing::Test {
     return in_flight.size() - before;
   }
 
-  void land_all() {
+  void land_all(std::chrono::milliseconds gap = {}) {
     for (aio::Request* request : std::exchange(in_flight, {}))
-      backlog.land(*static_cast<aio::Backlog::Entry*>(request));
+      backlog.land(*static_cast<aio::Backlog::Entry*>(request), now += gap);
+  }
+
+  void show_bursts(Direction direction = Direction::read) {
+    add(16, 2_MiB, drive, direction);
+    take();
+    land_all();
   }
 
   TempDir dir;
@@ -32,9 +38,22 @@ class Backlog : public ::testing::Test {
   aio::Backlog backlog{64};
   std::deque<aio::Backlog::Entry> entries;
   std::vector<aio::Request*> in_flight;
+  aio::BurstMeter::Time now;
 };
 
+TEST_F(Backlog, NothingIsHeldBackFromADriveThatAnswersOneByOne) {
+  for (int round = 0; round < 8; ++round) {
+    add(16, 4_MiB, drive, Direction::write);
+    ASSERT_EQ(take(), 16);
+    land_all(std::chrono::milliseconds(1));
+  }
+  EXPECT_FALSE(backlog.has_bursty_lane(Direction::write));
+}
+
 TEST_F(Backlog, HalfIsReadyWhenABurstOfCompletionsComes) {
+  show_bursts();
+  EXPECT_TRUE(backlog.has_bursty_lane(Direction::read));
+  EXPECT_FALSE(backlog.has_bursty_lane(Direction::write));
   add(15, 2_MiB, drive);
   EXPECT_EQ(take(), 8);
   EXPECT_EQ(take(), 0);
@@ -45,6 +64,7 @@ TEST_F(Backlog, HalfIsReadyWhenABurstOfCompletionsComes) {
 }
 
 TEST_F(Backlog, SmallRequestsAreBoundOnlyByTheDepth) {
+  show_bursts();
   add(100, 16_KiB, drive);
   EXPECT_EQ(take(), 64);
   EXPECT_TRUE(backlog.is_full());
@@ -53,6 +73,7 @@ TEST_F(Backlog, SmallRequestsAreBoundOnlyByTheDepth) {
 }
 
 TEST_F(Backlog, AStuckDriveOrDirectionHoldsUpNoOther) {
+  show_bursts(Direction::write);
   add(16, 2_MiB, drive, Direction::write);
   take();
   add(2, 2_MiB, drive);
