@@ -60,7 +60,10 @@ Engine::Engine(std::uint64_t memory, std::uint64_t staging, const IoOptions& opt
 void Engine::admit(Place place, const void* data, std::size_t size) {
   devices.check_memory(place, data, size);
   if (place.on_host() || size == 0) return;
-  devices.prepare_ring(place.gpu, [this](std::size_t bytes) { return hold_making_room(bytes); });
+  // Caches and prefetches, where there are any, keep half.
+  const std::size_t room = pool.holding_size() / 4 * (evictors_.empty() ? 3 : 2);
+  devices.prepare_ring(place.gpu, room,
+                       [this](std::size_t bytes) { return hold_making_room(bytes); });
 }
 
 Transfer Engine::start(Movement movement, const std::shared_ptr<Operation>& operation) {
@@ -115,8 +118,10 @@ bool Engine::reaches_directly(const std::byte* data, std::size_t size) const {
 }
 
 std::size_t Engine::run_size() const {
-  return std::clamp<std::size_t>(round_down(pool.staging_size() / 6, largest_slice), largest_slice,
-                                 DiskQueue::largest_request);
+  // Each request costs something, and each leaves a gap in the drive's queue while it is refilled.
+  const std::size_t staging = pool.staging_size();
+  const std::size_t size = std::max(std::min<std::size_t>(staging / 6, 2_MiB), staging / 16);
+  return std::clamp(round_down(size, largest_slice), largest_slice, DiskQueue::largest_request);
 }
 
 IoReport Engine::report() {

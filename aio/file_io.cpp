@@ -27,8 +27,7 @@ constexpr std::size_t most_open_files = 64;
 class FileIo::Impl {
  public:
   Impl(std::uint64_t memory, const IoOptions& options)
-      : engine(memory, std::max(memory / 4, minimum_memory / 2), options),
-        open_files_(engine.workers, most_open_files) {}
+      : engine(memory, memory / 2, options), open_files_(engine.workers, most_open_files) {}
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
   ~Impl() { engine.operations.drain(); }

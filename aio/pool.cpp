@@ -80,6 +80,17 @@ Lease Pool::hold(std::size_t size) {
   return take(holding_, std::max<std::size_t>(size, 1));
 }
 
+void Pool::widen_staging(std::size_t size) {
+  const std::lock_guard lock(mutex_);
+  if (size <= staging_size_) return;
+  const std::size_t more = round_up(size) - staging_size_;
+  const auto offset = holding_.take(more);
+  if (!offset) return;
+  const bool adjoins = *offset == staging_size_;
+  (adjoins ? staging_ : holding_).give(*offset, more);
+  if (adjoins) staging_size_ += more;
+}
+
 Lease Pool::take(FreeRanges& zone, std::size_t size) {
   const auto offset = zone.take(round_up(size));
   return offset ? Lease(this, memory_.subspan(*offset, round_up(size))) : Lease();

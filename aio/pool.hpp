@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <coroutine>
 #include <cstddef>
 #include <deque>
@@ -67,6 +68,9 @@ class Pool {
   /// A lease that may be kept, or an empty one if there is no room now.
   Lease hold(std::size_t size);
 
+  /// Makes staging at least this large, unless the memory for that is being held.
+  void widen_staging(std::size_t size);
+
   std::span<std::byte> memory() const { return memory_; }
   bool contains(const std::byte* address) const;
   std::size_t staging_size() const { return staging_size_; }
@@ -80,7 +84,7 @@ class Pool {
   void give_back(std::span<std::byte> bytes);
 
   std::span<std::byte> memory_;
-  std::size_t staging_size_;
+  std::atomic<std::size_t> staging_size_;
   Workers& workers_;
   mutable std::mutex mutex_;
   FreeRanges staging_;

@@ -18,14 +18,14 @@ DevicePipeline& Devices::pipeline(int gpu) {
   return *pipelines_.emplace(gpu, std::move(opened)).first->second;
 }
 
-void Devices::prepare_ring(int gpu, const std::function<Lease(std::size_t)>& hold) {
+void Devices::prepare_ring(int gpu, std::size_t room,
+                           const std::function<Lease(std::size_t)>& hold) {
   DevicePipeline& wanting = pipeline(gpu);
   const std::lock_guard lock(ring_mutex_);
   if (wanting.has_ring()) return;
-  // Rings are not shared, or one GPU's stalled stream could hold up another's transfers. Each
-  // takes a part of the room, so that later GPUs and prefetches find some too.
-  const std::size_t parts = runtime_->count() > 2 ? 4 : 2;
-  std::size_t size = std::min<std::size_t>(pool_.holding_size() / parts, 64_MiB);
+  // Rings are not shared, or one GPU's stalled stream could hold up another's transfers. So each
+  // leaves some room for later ones.
+  std::size_t size = std::min<std::size_t>(runtime_->count() > 2 ? room / 2 : room, 64_MiB);
   while (true) {
     size = std::max<std::size_t>(round_down(size, largest_slice), largest_slice);
     if (Lease ring = hold(size)) {

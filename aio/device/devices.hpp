@@ -19,8 +19,8 @@ class Devices {
 
   DevicePipeline& pipeline(int gpu);
 
-  /// Readies the pipeline for `start`. `hold` supplies its slots, making room if it has to.
-  void prepare_ring(int gpu, const std::function<Lease(std::size_t)>& hold);
+  /// Readies the pipeline for `start`. `hold` supplies its slots, of up to `room` bytes in all.
+  void prepare_ring(int gpu, std::size_t room, const std::function<Lease(std::size_t)>& hold);
 
   /// The pipeline, once all work on other GPUs is enqueued. A transfer may wait for that work, so
   /// the driver must not be needed for it any more.

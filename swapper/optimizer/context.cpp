@@ -14,6 +14,12 @@ namespace {
 constexpr std::uint64_t staging_divisor = 16;
 constexpr std::uint64_t least_staging = 10_MiB;
 constexpr std::uint64_t most_staging_per_drive = 128_MiB;
+
+// A tile keeps its staging through a read and a write, so a drive that is slow to answer needs much
+// of it. State that dwarfs the cache gets more, where that adds no more than 2% to the traffic.
+constexpr std::uint64_t state_per_staging = 50;
+constexpr std::uint64_t ample_staging_per_drive = 64_MiB;
+
 constexpr std::uint32_t largest_default_tile = 1U << 18U;
 
 Error naming_owner(const store::SectionLoss& loss) {
@@ -100,6 +106,14 @@ std::uint64_t Context::workspace_bytes(const Tile& tile) const {
   const std::uint64_t weights = round_up(tile.weight_bytes());
   return std::max(round_up(tile.state_bytes()) + gradients * gradient + weights,
                   2 * std::max(gradient, weights));
+}
+
+void Context::widen_staging_for(const Parameter& added) {
+  state_bytes_ += layout.empty_tile(added).state_bytes(added.count);
+  const std::uint64_t wanted =
+      std::min({state_bytes_ / state_per_staging, ample_staging_per_drive * volume.drives.count(),
+                engine.pool.memory().size() / 4});
+  engine.pool.widen_staging(round_down(wanted, 1_MiB));
 }
 
 std::uint32_t Context::tile_capacity(const Parameter& parameter) const {

@@ -29,6 +29,9 @@ class Context {
   /// Room for a log that starts out of turn, varied so that each step snapshots as many tiles.
   unsigned staggered_log_room(const Tile& tile);
 
+  /// Call it once for each parameter.
+  void widen_staging_for(const Parameter& added);
+
   /// The most elements to put into one tile with `parameter`.
   std::uint32_t tile_capacity(const Parameter& parameter) const;
   /// These throw unless the budget can work on the tile, or on those that the parameter would get.
@@ -51,6 +54,7 @@ class Context {
  private:
   std::uint64_t workspace_bytes(const Tile& tile) const;
 
+  std::uint64_t state_bytes_ = 0;
   std::uint64_t tile_elements_;
   unsigned log_length_;
   std::array<unsigned, 2> stagger_{};  // For tiles on disk and cached ones, whose costs differ.

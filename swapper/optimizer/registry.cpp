@@ -187,6 +187,7 @@ void Registry::insert(Parameter parameter) {
   Layout& layout = context_.layout;
   const std::size_t index = layout.parameters.size();
   note_home(parameter, index);
+  context_.widen_staging_for(parameter);
   const std::uint32_t capacity = context_.tile_capacity(parameter);
   layout.append(std::move(parameter));
   layout.cut_into_tiles(index, capacity);

@@ -26,7 +26,7 @@ class SafetensorsReader::Impl {
   Impl(const std::filesystem::path& path, const SafetensorsOptions& options)
       : shards(path),
         memory(pool_size(options.memory, shards.data_bytes())),
-        engine(memory, std::max(memory / 4, minimum_memory / 2), options.io),
+        engine(memory, memory / 2, options.io),
         gatherer(engine) {}
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;

@@ -12,6 +12,9 @@ namespace {
 // Reading over a gap this small costs less than a request of its own.
 constexpr std::uint64_t largest_gap = 32_KiB;
 
+// Enough to cover a drive's latency. A demand may have to wait behind all of it.
+constexpr std::uint64_t most_ahead = 32_MiB;
+
 // While this many short writes are in flight, further small pieces wait and gather.
 constexpr std::size_t most_short_writes = 2;
 
@@ -83,20 +86,20 @@ void PieceIo::dispatch(Queue& queue) {
   const bool writing = &queue == &writes_;
   const std::uint64_t window = window_for(writing ? Direction::write : Direction::read);
   while (queue.runs_in_flight < engine_.disk.depth()) {
-    // Reading ahead leaves half of the window to demands.
     const bool is_ahead = queue.demand.empty();
-    if (is_ahead && (queue.ahead.empty() || queue.window_in_use >= window / 2)) return;
-    // A GPU's ring is a window of its own.
-    const bool counts = is_ahead || !needs_no_staging(queue.demand.front());
-    if (counts && queue.window_in_use >= window) return;
+    if (is_ahead && (queue.ahead.empty() || queue.bytes_in_flight >= most_ahead)) return;
+    // A GPU's ring or a prefetch's memory is a window of its own. Reading ahead leaves half of the
+    // staging to demands.
+    const bool is_staged = !needs_no_staging((is_ahead ? queue.ahead : queue.demand).front());
+    if (is_staged && queue.window_in_use >= (is_ahead ? window / 2 : window)) return;
     const bool would_be_short = writing && queue.bytes_waiting < piece_bytes / 4;
     if (would_be_short && queue.short_runs_in_flight >= most_short_writes) return;
     Run run = writing ? take_write_run(queue) : take_read_run(queue);
     run.is_short = would_be_short;
-    run.window_used = counts || !run.in_place ? run.bytes : 0;
     queue.runs_in_flight += 1;
     queue.short_runs_in_flight += run.is_short ? 1 : 0;
-    queue.window_in_use += run.window_used;
+    queue.bytes_in_flight += run.bytes;
+    queue.window_in_use += run.in_place ? 0 : run.bytes;
     perform(queue, std::move(run));
   }
 }
@@ -164,7 +167,8 @@ aio::Detached PieceIo::perform(Queue& queue, Run run) {
     const std::lock_guard lock(mutex_);
     queue.runs_in_flight -= 1;
     queue.short_runs_in_flight -= run.is_short ? 1 : 0;
-    queue.window_in_use -= run.window_used;
+    queue.bytes_in_flight -= run.bytes;
+    queue.window_in_use -= run.in_place ? 0 : run.bytes;
     dispatch(queue);
   }
   // Last, because the store may be closed as soon as its pieces are done.

@@ -36,7 +36,8 @@ class PieceIo {
     std::deque<Piece> demand;
     std::deque<Piece> ahead;
     std::uint64_t bytes_waiting = 0;
-    std::uint64_t window_in_use = 0;
+    std::uint64_t bytes_in_flight = 0;
+    std::uint64_t window_in_use = 0;  // Those of them that are staged.
     std::size_t runs_in_flight = 0;
     std::size_t short_runs_in_flight = 0;
   };
@@ -45,9 +46,8 @@ class PieceIo {
     std::vector<Piece> pieces;
     std::uint64_t bytes = 0;    // Its span on disk.
     std::uint64_t backlog = 0;  // Bytes queued behind it.
-    std::uint64_t window_used = 0;
-    bool in_place = false;  // Its memory is in the pool, and lies just as on disk.
-    bool is_short = false;  // More would have fitted.
+    bool in_place = false;      // Its memory is in the pool, and lies just as on disk.
+    bool is_short = false;      // More would have fitted.
     std::vector<std::exception_ptr> errors{};
   };
 

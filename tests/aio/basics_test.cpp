@@ -95,6 +95,22 @@ TEST(Pool, MakesCallersWaitEvenWhenAllThatCanBeHeldIsHeld) {
   EXPECT_EQ(pool.in_use(), 2_MiB);
 }
 
+TEST(Pool, WidensStagingOnlyOverMemoryThatIsFree) {
+  aio::Workers workers("test", 2);
+  aio::Pool pool(8_MiB, 2_MiB, workers);
+  aio::Lease in_the_way = pool.hold(1_MiB);
+  pool.widen_staging(4_MiB);
+  EXPECT_EQ(pool.staging_size(), 2_MiB);
+  EXPECT_EQ(pool.holding_free(), 5_MiB);
+  in_the_way.release();
+  for (const std::size_t size : {4_MiB, 3_MiB, 9_MiB}) pool.widen_staging(size);
+  EXPECT_EQ(pool.staging_size(), 4_MiB);
+  std::atomic<int> served = 0;
+  aio::run_blocking(use_staging(pool, workers, 4_MiB, served));
+  EXPECT_EQ(pool.holding_free(), 4_MiB);
+  EXPECT_EQ(pool.in_use(), 0);
+}
+
 aio::Task fail_at_ten(std::size_t index, std::atomic<int>& started) {
   ++started;
   if (index == 10) throw Error(ErrorCode::io, "ten");

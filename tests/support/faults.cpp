@@ -1,5 +1,7 @@
 #include "tests/support/faults.hpp"
 
+#include <sys/eventfd.h>
+
 #include <map>
 #include <utility>
 
@@ -23,6 +25,7 @@ class Faults::Backend final : public aio::Backend {
   }
 
   void reap(std::vector<aio::Request*>& finished) override {
+    if (faults_.silent_) return;
     std::vector<aio::Request*> ended = std::exchange(answered_, {});
     real_->reap(ended);
     for (aio::Request* request : ended) {
@@ -74,7 +77,9 @@ class Faults::Backend final : public aio::Backend {
 
 IoOptions Faults::options(IoOptions base) {
   auto seams = std::make_shared<aio::Seams>(base.seams ? *base.seams : aio::Seams{});
-  seams->wrap_backend = [this](std::unique_ptr<aio::Backend> real, const aio::BackendSetup&) {
+  seams->wrap_backend = [this](std::unique_ptr<aio::Backend> real, const aio::BackendSetup& setup) {
+    const std::lock_guard lock(mutex_);
+    doorbell_ = setup.doorbell;
     return std::make_unique<Backend>(*this, std::move(real));
   };
   base.seams = seams;
@@ -109,6 +114,12 @@ void Faults::fail_calls(std::string prefix, int error) {
 void Faults::heal() {
   on_request(nullptr);
   on_call(nullptr);
+}
+
+void Faults::answer() {
+  const std::lock_guard lock(mutex_);
+  silent_ = false;
+  eventfd_write(doorbell_, 1);
 }
 
 std::vector<std::string> Faults::take_calls() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -29,6 +30,10 @@ class Faults {
   void fail_calls(std::string prefix, int error);
   void heal();
 
+  /// Reports no queued request as done until `answer`.
+  void fall_silent() { silent_ = true; }
+  void answer();
+
   std::vector<std::string> take_calls();
 
  private:
@@ -38,6 +43,8 @@ class Faults {
   OnRequest on_request_;
   OnCall on_call_;
   std::vector<std::string> calls_;
+  std::atomic<bool> silent_ = false;
+  int doorbell_ = -1;  // Of the latest backend.
 };
 
 }  // namespace swapline::testing
