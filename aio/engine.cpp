@@ -60,8 +60,11 @@ Engine::Engine(std::uint64_t memory, std::uint64_t staging, const IoOptions& opt
 void Engine::admit(Place place, const void* data, std::size_t size) {
   devices.check_memory(place, data, size);
   if (place.on_host() || size == 0) return;
-  // Caches and prefetches, where there are any, keep half.
-  const std::size_t room = pool.holding_size() / 4 * (evictors_.empty() ? 3 : 2);
+  // Caches and prefetches keep half. Without them, a little is left for other passing needs.
+  const std::size_t holding = pool.holding_size();
+  const std::size_t left =
+      evictors_.empty() ? std::max(holding / 4, 2 * largest_slice) : holding / 2;
+  const std::size_t room = holding - std::min(holding, left);
   devices.prepare_ring(place.gpu, room,
                        [this](std::size_t bytes) { return hold_making_room(bytes); });
 }
