@@ -18,6 +18,7 @@ target_sources(swapline PRIVATE
   file_io.cpp
   fork.cpp
   free_ranges.cpp
+  memory_limit.cpp
   operations.cpp
   pool.cpp
   trace.cpp

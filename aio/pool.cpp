@@ -1,25 +1,20 @@
 #include "aio/pool.hpp"
 
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 
 #include <cerrno>
 #include <functional>
 
 #include "aio/alignment.hpp"
 #include "aio/fail.hpp"
+#include "aio/memory_limit.hpp"
 #include "swapline/units.hpp"
 
 namespace swapline::aio {
 namespace {
 
 std::span<std::byte> map_pool(std::size_t size) {
-  struct sysinfo machine {};
-  // Pinning more than there is would call the out-of-memory killer rather than fail.
-  if (::sysinfo(&machine) == 0 && size > machine.totalram * machine.mem_unit) {
-    fail(ErrorCode::invalid_argument, "a memory budget of {} is more than this machine's {}",
-         format_size(size), format_size(machine.totalram * machine.mem_unit));
-  }
+  require_room_for_budget(size);
   void* address = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (address == MAP_FAILED) {
     fail(ErrorCode::unavailable, "cannot allocate the memory budget of {}: {}", format_size(size),

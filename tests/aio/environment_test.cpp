@@ -172,6 +172,26 @@ TEST_P(Environment, WorksBufferedWhereDirectIoAndPreallocationAreRejected) {
   });
 }
 
+TEST(Container, ABudgetThatItsLimitCannotHoldIsRefused) {
+  in_child([] {
+    const fs::path root = "/sys/fs/cgroup";
+    if (!mount_privately(root, "tmpfs", "")) GTEST_SKIP() << "mounting needs root";
+    const Bytes bytes = read_file("/proc/self/cgroup");
+    const std::string groups(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+    fs::create_directory(root / "memory");
+    for (const auto& [mark, name] :
+         {std::pair("0::/", "memory.max"), {":memory:/", "memory/memory.limit_in_bytes"}}) {
+      if (groups.find(mark) == std::string::npos) continue;
+      std::ofstream(root / name) << 64_MiB << '\n';
+      EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"100 MiB", "64 MiB", name},
+                             [] { FileIo(100_MiB).wait_all(); }));
+      EXPECT_NO_THROW(FileIo(32_MiB).wait_all());
+      std::ofstream(root / name) << "max\n";
+      EXPECT_NO_THROW(FileIo(100_MiB).wait_all());
+    }
+  });
+}
+
 TEST_P(Environment, WorkersForkedDuringIoHarmNothing) {
   const Bytes data = random_bytes(30_MiB, 1);
   std::optional<Store> store(StoreOptions{.paths = {dir.path()}, .memory = 16_MiB, .io = io()});
