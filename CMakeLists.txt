@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(swapline VERSION 0.3.1 LANGUAGES CXX
+project(swapline VERSION 0.4.0 LANGUAGES CXX
         DESCRIPTION "An NVMe swap engine for training state")
 
 option(SWAPLINE_CUDA "Support GPU memory, if a CUDA toolkit (12.8 or later) is found" ON)

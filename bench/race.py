@@ -236,6 +236,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
     "activations": race_activations,
     "load": partial(run_script, "race_load.py"),
     "fio": partial(run_script, "race_fio.py"),
+    "latency": partial(run_script, "race_latency.py"),
 }
 
 

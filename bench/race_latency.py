@@ -11,7 +11,7 @@ import torch
 from harness import Figures, interleave, make_parser, print_table, run_json
 from loop_drive import distant_drive
 from race_fio import DIRECTIONS, run_fio, run_store
-from race_load import timed, transformer
+from race_load import timed, transformer, wake_memory
 from race_verify import make_tensors, time_command
 
 import swapline
@@ -62,23 +62,25 @@ def safetensors(folder: Path) -> Figures:
     weights = transformer(SIZE)
     size = sum(tensor.nbytes for tensor in weights.values())
     written = rate_of(partial(swapline.save_checkpoint, folder / "model", weights), size)
-    weights.clear()  # The load then gets memory that the machine has at hand.
-    return {
-        "write": written,
-        "read": rate_of(partial(swapline.load_checkpoint, folder / "model"), size),
-    }
+    wake_memory(2 * SIZE)
+    read = rate_of(partial(swapline.load_checkpoint, folder / "model"), size)
+    return {"write": written, "read": read}
 
 
 def activations(folder: Path) -> Figures:
     one = torch.randint(1 << 62, (1 << 20,))
-    offload = ActivationOffload(folder, "256MiB")
-    saved = []
-    saving = timed(lambda: saved.extend(offload.save(one, 0) for _ in range(SIZE // one.nbytes)))
-    written = offload.stats()["bytes_written"]
-    loading = timed(lambda: [offload.load(saved.pop(), one, 0) for _ in range(len(saved))])
+    offload, count = ActivationOffload(folder, "256MiB"), SIZE // one.nbytes
+    saved = [offload.save(one, 0) for _ in range(count)]  # So that the file has its size.
+    saved.clear()
+
+    def disk_rate(counter: str, action: Callable[[], object]) -> float:
+        before = offload.stats()[counter]
+        seconds = timed(lambda: [action() for _ in range(count)])["seconds"]
+        return float(offload.stats()[counter] - before) / seconds
+
     return {
-        "write": written / saving["seconds"],
-        "read": offload.stats()["bytes_read"] / loading["seconds"],
+        "write": disk_rate("bytes_written", lambda: saved.append(offload.save(one, 0))),
+        "read": disk_rate("bytes_read", lambda: offload.load(saved.pop(), one, 0)),
     }
 
 
@@ -113,7 +115,7 @@ def race(args: argparse.Namespace) -> dict[str, str]:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--rate", type=float, default=1e9, help="bytes a second")
-    parser.add_argument("--latencies", type=float, nargs="+", default=[1, 5, 16], help="ms")
+    parser.add_argument("--latencies", type=float, nargs="+", default=[5, 16], help="ms")
     args = parser.parse_args()
     serve = partial(distant_drive, args.dir, args.swapline.with_name("distant_drive"), args.rate)
     columns = []
