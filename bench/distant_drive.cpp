@@ -123,7 +123,7 @@ int main(int argc, char** argv) try {
   const std::unique_ptr<fuse_session, void (*)(fuse_session*)> session(
       fuse_session_new(&arguments, &handlers, sizeof handlers, &drive), fuse_session_destroy);
   if (!session || fuse_session_mount(session.get(), settings.file.c_str()) != 0) return 1;
-  std::cout << "mounted" << std::endl;
+  std::cout << "mounted\n" << std::flush;
   return fuse_session_loop(session.get());
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -67,6 +67,27 @@ TEST_F(TrafficTest, HalfTheStateInMemoryNearlyHalvesTheReads) {
   EXPECT_GT(swapper->stats().stall_seconds, 0);
 }
 
+TEST_F(TrafficTest, StagingThatWidensBetweenParametersChangesNoBitAndResumes) {
+  options.memory = 128_MiB;
+  const auto register_all = [&] {
+    open();
+    add("a", many);
+    swapper->declare("idle", DType::bf16, {200'000'000});
+    add("b", many);
+  };
+  register_all();
+  for (const char* name : {"a", "b"}) give_gradient(name);
+  swapper->step();
+  swapper->checkpoint().wait();
+  const Bytes saved = weights["a"];
+  EXPECT_TRUE(same(weights["b"], saved));
+  register_all();
+  EXPECT_FALSE(same(weights["b"], saved));
+  ASSERT_TRUE(swapper->resume());
+  EXPECT_TRUE(same(weights["a"], saved));
+  EXPECT_TRUE(same(weights["b"], saved));
+}
+
 TEST_F(TrafficTest, TheCacheFollowsTheParametersThatAreBeingTrained) {
   options.memory = 64_MiB;
   open();

@@ -16,7 +16,8 @@ using namespace std::chrono_literals;
   std::uint64_t asked = 0;
   std::promise<void> enough;
   faults.on_request([&](aio::Request& request) {
-    if (asked < wanted && (asked += request.size) >= wanted) enough.set_value();
+    const std::uint64_t before = std::exchange(asked, asked + request.size);
+    if (before < wanted && asked >= wanted) enough.set_value();
     return std::nullopt;
   });
   faults.fall_silent();
