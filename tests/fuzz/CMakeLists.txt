@@ -6,6 +6,7 @@ set(sources
   aio/file.cpp
   aio/fork.cpp
   aio/free_ranges.cpp
+  aio/memory_limit.cpp
   aio/pool.cpp
   aio/trace.cpp
   aio/units.cpp
