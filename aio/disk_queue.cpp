@@ -117,9 +117,11 @@ void DiskQueue::serve() {
     {
       const std::lock_guard lock(mutex_);
       if (stopping_) return;
-      const auto now = std::chrono::steady_clock::now();
-      for (Request* request : finished) backlog_.land(static_cast<Job&>(*request), now);
-      writes_end_in_bursts_ = backlog_.has_bursty_lane(Direction::write);
+      if (!finished.empty()) {
+        const auto now = std::chrono::steady_clock::now();
+        for (Request* request : finished) backlog_.land(static_cast<Job&>(*request), now);
+        writes_end_in_bursts_ = backlog_.has_bursty_lane(Direction::write);
+      }
       backlog_.take(batch);
       asleep_ = !backlog_.is_full();  // Otherwise only a completion can help, and that rings.
     }
