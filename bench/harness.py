@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import statistics
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -30,11 +31,13 @@ def run_json(*command: object) -> dict[str, Any]:
 def interleave(
     runners: Mapping[str, Callable[[], Figures]], rounds: int
 ) -> dict[str, dict[str, float]]:
-    """Each runner's median figures. They take turns, since a disk's speed drifts."""
+    """Each runner's median figures. They take turns, since a disk's speed drifts, and in a new
+    order each round, so that none always inherits what another leaves behind."""
     samples: dict[str, list[Figures]] = {name: [] for name in runners}
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, runner in runners.items():
-            samples[name].append(runner())
+        for name in order.sample(list(runners), len(runners)):
+            samples[name].append(runners[name]())
     return {
         name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         for name, runs in samples.items()

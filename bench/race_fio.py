@@ -4,41 +4,15 @@
 import argparse
 import itertools
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
+from fio import DIRECTIONS, ENGINES, LARGE_BLOCKS, on_new_files
 from harness import Figures, interleave, make_parser, print_table, run_json
 
 import swapline
-
-DIRECTIONS = ("write", "read")
-Settings = tuple[str, str, int, int]  # Engine, block size, depth and jobs.
-
-
-def run_fio(file: Path, size: int, huge_pages: bool, direction: str, settings: Settings) -> float:
-    engine, block, depth, jobs = settings
-    report = run_json(
-        *("env", f"GLIBC_TUNABLES=glibc.malloc.hugetlb={int(huge_pages)}"),
-        *("fio", "--name=race", "--direct=1", "--group_reporting", "--output-format=json"),
-        *(f"--filename={file}", f"--size={size // jobs}", f"--offset_increment={size // jobs}"),
-        *(f"--rw={direction}", f"--ioengine={engine}", f"--bs={block}", f"--iodepth={depth}"),
-        f"--numjobs={jobs}",
-    )
-    return float(report["jobs"][0][direction]["bw_bytes"])
-
-
-def tune_fio(
-    file: Path, size: int, candidates: Sequence[Settings], huge_pages: bool = False
-) -> Callable[[], Figures]:
-    fio = partial(run_fio, file, size, huge_pages)
-    fio("write", ("io_uring", "4M", 8, 1))  # So that no run writes new blocks.
-    best = {way: max(candidates, key=partial(fio, way)) for way in DIRECTIONS}
-    print(f"fio's best (engine, block, depth, jobs), huge pages {huge_pages}: {best}\n")
-    return lambda: {way: fio(way, best[way]) for way in DIRECTIONS}
 
 
 def run_store(args: argparse.Namespace, size: int, *options: str) -> Figures:
@@ -89,26 +63,26 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--backends", default="io_uring,libaio,threads")
     args = parser.parse_args()
-    engines = ("io_uring", "libaio")
-    with tempfile.TemporaryDirectory(dir=args.dir) as folder:
-        file = Path(folder) / "fio"
-        size = 2 << 30
-        sweep = list(itertools.product(engines, ("1M", "4M"), (4, 32), (1, 2)))
-        runners = {"fio": tune_fio(file, size, sweep)}
+    size = 2 << 30
+    runners = {
+        "fio": on_new_files(args.dir, size, LARGE_BLOCKS, huge_pages=False),
         # The store's tensors are on ordinary pages, but its own pool is on huge ones.
-        runners["fio on huge pages"] = tune_fio(file, size, sweep, huge_pages=True)
-        for backend in args.backends.split(","):
-            runners[backend] = partial(run_store, args, size, f"--backend={backend}")
-        runners["unaligned"] = partial(run_store, args, size, "--unaligned")
-        runners["Python, one tensor"] = partial(run_python, args, size, size)
-        race(runners, args.rounds)
+        "fio on huge pages": on_new_files(args.dir, size, LARGE_BLOCKS, huge_pages=True),
+    }
+    for backend in args.backends.split(","):
+        runners[backend] = partial(run_store, args, size, f"--backend={backend}")
+    runners["unaligned"] = partial(run_store, args, size, "--unaligned")
+    runners["Python, one tensor"] = partial(run_python, args, size, size)
+    race(runners, args.rounds)
 
-        size = 16384 * (16 << 10)
-        sweep = list(itertools.product(engines, ("16k",), (32, 128, 256), (1, 2)))
-        runners = {"fio": tune_fio(file, size, sweep)}
-        runners["16 KiB tensors"] = partial(run_store, args, size, "--tensor-size=16KiB")
-        runners["16 KiB tensors, Python"] = partial(run_python, args, size, 16 << 10)
-        race(runners, args.rounds)
+    size = 16384 * (16 << 10)
+    sweep = list(itertools.product(ENGINES, ("16k",), (32, 128, 256), (1, 2)))
+    runners = {
+        "fio": on_new_files(args.dir, size, sweep, huge_pages=False),
+        "16 KiB tensors": partial(run_store, args, size, "--tensor-size=16KiB"),
+        "16 KiB tensors, Python": partial(run_python, args, size, 16 << 10),
+    }
+    race(runners, args.rounds)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import contestants as kinds
+import fio
 import race_fio
 import race_load
 import torch
@@ -40,12 +41,14 @@ def time_both_ways(size: int, write: Callable[[], object], read: Callable[[], ob
     return rates
 
 
-def round_trip(store: swapline.Store, tensor: torch.Tensor, out: torch.Tensor) -> Figures:
-    out.zero_()
-    rates = time_both_ways(
-        tensor.nbytes, lambda: store.put("t", tensor).wait(), lambda: store.get("t", out).wait()
-    )
-    store.erase("t")
+def round_trip(directory: Path, tensor: torch.Tensor, memory: str) -> Figures:
+    out = torch.zeros_like(tensor)
+    with swapline.Store(directory, memory=memory, durable=False) as store:
+        store.put("t", tensor).wait()  # So that the timed run writes no new blocks.
+        store.erase("t")
+        rates = time_both_ways(
+            tensor.nbytes, lambda: store.put("t", tensor).wait(), lambda: store.get("t", out).wait()
+        )
     if not torch.equal(out, tensor):
         sys.exit("a tensor has come back changed")
     return rates
@@ -54,26 +57,20 @@ def round_trip(store: swapline.Store, tensor: torch.Tensor, out: torch.Tensor) -
 def race_io(args: argparse.Namespace) -> None:
     size = 2 << 30
     on_gpu = torch.randint(1 << 62, (size // 8,), device="cuda")
-    entrants = {
-        "Host memory": (on_gpu.cpu(), "256MiB"),
-        "GPU memory": (on_gpu, "256MiB"),
-        "GPU memory, in a budget of 64 MiB": (on_gpu, "64MiB"),
-    }
-    with tempfile.TemporaryDirectory(dir=args.dir) as folder, ExitStack() as stack:
-        runners = {}
-        for name, (tensor, memory) in entrants.items():
-            store = stack.enter_context(swapline.Store(Path(folder) / name, memory=memory))
-            runners[name] = partial(round_trip, store, tensor, torch.empty_like(tensor))
-            runners[name]()  # So that no timed run writes new blocks.
-        # Jobs with large buffers start one after another, and fio then overstates their sum.
-        shapes = [("1M", 32, 1), ("4M", 8, 1), ("4M", 32, 1), ("1M", 4, 4)]
-        sweep = [("io_uring", *shape) for shape in shapes]
-        fio = race_fio.tune_fio(Path(folder) / "fio", size, sweep, huge_pages=True)
-        pinned = torch.empty_like(on_gpu, device="cpu", pin_memory=True)
-        bus = partial(
+    pinned = torch.empty_like(on_gpu, device="cpu", pin_memory=True)
+    # Jobs with large buffers start one after another, and fio then overstates their sum.
+    shapes = [("1M", 32, 1), ("4M", 8, 1), ("4M", 32, 1), ("1M", 4, 4)]
+    sweep = [("io_uring", *shape) for shape in shapes]
+    runners: dict[str, Callable[[], Figures]] = {
+        "fio on huge pages": fio.on_new_files(args.dir, size, sweep, huge_pages=True),
+        "Host memory": partial(round_trip, args.dir, on_gpu.cpu(), "256MiB"),
+        "GPU memory": partial(round_trip, args.dir, on_gpu, "256MiB"),
+        "GPU memory, in a budget of 64 MiB": partial(round_trip, args.dir, on_gpu, "64MiB"),
+        "The bus alone": partial(
             time_both_ways, size, partial(pinned.copy_, on_gpu), partial(on_gpu.copy_, pinned)
-        )
-        race_fio.race({"fio on huge pages": fio, **runners, "The bus alone": bus}, args.rounds)
+        ),
+    }
+    race_fio.race(runners, args.rounds)
 
 
 def race_steps(args: argparse.Namespace) -> None:

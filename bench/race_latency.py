@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from fio import DIRECTIONS, run_fio
 from harness import Figures, interleave, make_parser, print_table, run_json
 from loop_drive import distant_drive
-from race_fio import DIRECTIONS, run_fio, run_store
+from race_fio import run_store
 from race_load import timed, transformer, wake_memory
 from race_verify import make_tensors, time_command
 

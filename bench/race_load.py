@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """Races loading and saving a checkpoint against the safetensors package, and against fio."""
 
-import itertools
 import mmap
 import os
 import tempfile
@@ -10,9 +9,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
+import fio
 import torch
 from harness import Figures, interleave, make_parser, print_table, run_json
-from race_fio import run_fio
 from safetensors.torch import load_file, save_file
 
 import swapline
@@ -76,14 +75,6 @@ def with_cache(file: Path, warm: bool, runner: Callable[[], Figures]) -> Figures
     return runner()
 
 
-def best_fio(file: Path, huge_pages: bool) -> Callable[[], Figures]:
-    size = file.stat().st_size
-    rate = partial(run_fio, file, size >> 23 << 23, huge_pages, "read")
-    best = max(itertools.product(("io_uring", "libaio"), ("1M", "4M"), (4, 32), (1, 2)), key=rate)
-    print(f"fio's best (engine, block, depth, jobs), huge pages {huge_pages}: {best}\n")
-    return lambda: {"seconds": size / rate(best)}
-
-
 def report(title: str, size: int, runners: Runners, rounds: int) -> None:
     seconds = {name: row["seconds"] for name, row in interleave(runners, rounds).items()}
     rivals = [name for name in (RIVAL, "fio") if name in seconds]
@@ -99,9 +90,10 @@ def race(title: str, file: Path, weights: Weights, program: Path, rounds: int) -
     size = sum(tensor.nbytes for tensor in weights.values())
     savers = {
         "Python": partial(timed, lambda: swapline.save_checkpoint(file, weights)),
-        RIVAL: partial(timed, lambda: save_and_sync(weights, file)),  # Last, so its file is loaded.
+        RIVAL: partial(timed, lambda: save_and_sync(weights, file)),
     }
     report(f"{title}, saved and synced", size, savers, rounds)
+    save_and_sync(weights, file)  # Both load the file that the rival wrote.
     weights.clear()
 
     loaders: dict[str, Callable[[], Figures]] = {
@@ -113,7 +105,7 @@ def race(title: str, file: Path, weights: Weights, program: Path, rounds: int) -
         runners = {name: partial(with_cache, file, warm, one) for name, one in loaders.items()}
         if not warm and size > 1 << 27:
             for name, huge_pages in (("fio", False), ("fio on huge pages", True)):
-                runners[name] = partial(with_cache, file, warm, best_fio(file, huge_pages))
+                runners[name] = partial(with_cache, file, warm, fio.reading(file, size, huge_pages))
         report(f"{title}, {'warm' if warm else 'cold'}", size, runners, rounds)
 
 

@@ -1,16 +1,15 @@
 #!/usr/bin/env python3
 """Races `swapline verify` against fio on the same file, and times `inspect` on 100,000 IDs."""
 
-import itertools
 import subprocess
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
+import fio
 import torch
 from harness import Figures, interleave, make_parser, print_table, run_json
-from race_fio import run_fio
 
 import swapline
 
@@ -45,13 +44,11 @@ def race_verify(program: Path, store: Path, rounds: int) -> list[str]:
     size = run_json(program, "verify", store, "--json")["bytes_checked"]
     # A copy has no unwritten blocks, which fio would read without touching the drive.
     run_json(program, "checkpoints", store, "--copy-to", store.with_name("copy"), "--json")
-    fio = partial(run_fio, store.with_name("copy") / "swapline.data", size >> 23 << 23)
-    sweep = itertools.product(("io_uring", "libaio"), ("1M", "4M"), (4, 32), (1, 2))
-    best = max(sweep, key=partial(fio, False, "read"))
+    file = store.with_name("copy") / "swapline.data"
     medians = interleave(
         {
-            "fio": lambda: {"seconds": size / fio(False, "read", best)},
-            "huge": lambda: {"seconds": size / fio(True, "read", best)},
+            "fio": fio.reading(file, size, huge_pages=False),
+            "huge": fio.reading(file, size, huge_pages=True),
             "verify": partial(time_command, program, "verify", store),
         },
         rounds,
