@@ -14,6 +14,7 @@ target_sources(swapline PRIVATE
   disk_queue.cpp
   engine.cpp
   error.cpp
+  evicting_copy.cpp
   file.cpp
   file_io.cpp
   fork.cpp

@@ -29,9 +29,11 @@ void Backlog::take(std::vector<Request*>& batch) {
   }
 }
 
-bool Backlog::has_bursty_lane(Direction direction) const {
-  return std::ranges::any_of(lanes_, [direction](const auto& entry) {
-    return entry.first.second == direction && entry.second.bursts.is_bursty();
+bool Backlog::has_bursty_lane(Direction direction, std::uint64_t least_queued) const {
+  return std::ranges::any_of(lanes_, [=](const auto& entry) {
+    const auto& [key, lane] = entry;
+    return key.second == direction && lane.bursts.is_bursty() &&
+           lane.bytes_waiting + lane.bytes_in_flight >= least_queued;
   });
 }
 

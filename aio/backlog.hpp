@@ -44,7 +44,8 @@ class Backlog {
   void land(const Entry& entry, BurstMeter::Time now);
 
   bool is_full() const { return vacancies_ == 0; }
-  bool has_bursty_lane(Direction direction) const;
+  /// Whether one has at least this much waiting or in flight.
+  bool has_bursty_lane(Direction direction, std::uint64_t least_queued = 0) const;
 
  private:
   std::map<std::pair<std::uint64_t, Direction>, Lane> lanes_;

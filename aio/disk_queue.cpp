@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 
+#include "aio/evicting_copy.hpp"
 #include "aio/fail.hpp"
 #include "aio/seams.hpp"
 #include "aio/trace.hpp"
@@ -15,6 +17,10 @@ namespace {
 
 // Tries in a row without progress, after which a passing error counts as lasting.
 constexpr unsigned most_retries = 1000;
+
+// While a drive has this much left to do, it is the bound, and not the workers. Such a transfer is
+// also too large for the caller to find it in the cache.
+constexpr std::uint64_t long_queue = 16_MiB;
 
 }  // namespace
 
@@ -86,6 +92,12 @@ Task DiskQueue::transfer(Direction direction, FileRange range) {
   co_await join;
 }
 
+void DiskQueue::unstage(std::byte* to, const std::byte* from, std::size_t size) const {
+  // This spares the drive work at the workers' cost, so it pays only while they wait for the drive.
+  if (reads_wait_for_bursts_) return evicting_copy(to, from, size);
+  std::memcpy(to, from, size);
+}
+
 Workers& DiskQueue::blocking_threads() {
   const std::lock_guard lock(mutex_);
   if (!blocking_threads_)
@@ -120,6 +132,7 @@ void DiskQueue::serve() {
       if (!finished.empty()) {
         const auto now = std::chrono::steady_clock::now();
         for (Request* request : finished) backlog_.land(static_cast<Job&>(*request), now);
+        reads_wait_for_bursts_ = backlog_.has_bursty_lane(Direction::read, long_queue);
         writes_end_in_bursts_ = backlog_.has_bursty_lane(Direction::write);
       }
       backlog_.take(batch);

@@ -40,6 +40,8 @@ class DiskQueue {
   const IoReport& report() const { return report_; }
   unsigned depth() const { return depth_; }
   bool writes_end_in_bursts() const { return writes_end_in_bursts_; }
+  /// Copies out of staging that has just been read into, in the way that suits the drive.
+  void unstage(std::byte* to, const std::byte* from, std::size_t size) const;
   std::uint64_t bytes_moved(Direction direction) const {
     return direction == Direction::read ? bytes_read_ : bytes_written_;
   }
@@ -73,6 +75,7 @@ class DiskQueue {
   std::unique_ptr<Backend> backend_;
   std::atomic<std::uint64_t> bytes_read_ = 0;
   std::atomic<std::uint64_t> bytes_written_ = 0;
+  std::atomic<bool> reads_wait_for_bursts_ = false;
   std::atomic<bool> writes_end_in_bursts_ = false;
 
   std::mutex mutex_;

@@ -119,7 +119,9 @@ class FileIo::Impl {
                            staging.size() - lead - range.size};
     if (direction == Direction::write) std::memcpy(staging.data(), range.data, range.size);
     co_await engine.disk.transfer(direction, blocks);
-    if (direction == Direction::read) std::memcpy(range.data, staging.data() + lead, range.size);
+    if (direction == Direction::read) {
+      engine.disk.unstage(range.data, staging.data() + lead, range.size);
+    }
   }
 
   aio::Turnstile open_files_;

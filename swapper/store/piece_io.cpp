@@ -190,7 +190,7 @@ aio::Task PieceIo::read_run(Run& run) {
     const std::byte* data = blocks.data() + (piece.source->offset - start);
     try {
       drives_.verify(*piece.source, data);
-      if (!run.in_place) std::memcpy(piece.memory, data + piece.skip, piece.size);
+      if (!run.in_place) engine_.disk.unstage(piece.memory, data + piece.skip, piece.size);
     } catch (const Error&) {
       run.errors[index] = std::current_exception();
     }

@@ -50,6 +50,16 @@ TEST_F(Backlog, NothingIsHeldBackFromADriveThatAnswersOneByOne) {
   EXPECT_FALSE(backlog.has_bursty_lane(Direction::write));
 }
 
+TEST_F(Backlog, ALongQueueCountsWhatWaitsAndWhatIsInFlight) {
+  show_bursts();
+  add(8, 2_MiB, drive);
+  ASSERT_LT(take(), 8);
+  EXPECT_TRUE(backlog.has_bursty_lane(Direction::read, 16_MiB));
+  land_all();
+  EXPECT_TRUE(backlog.has_bursty_lane(Direction::read));
+  EXPECT_FALSE(backlog.has_bursty_lane(Direction::read, 16_MiB));
+}
+
 TEST_F(Backlog, HalfIsReadyWhenABurstOfCompletionsComes) {
   show_bursts();
   EXPECT_TRUE(backlog.has_bursty_lane(Direction::read));

@@ -1,0 +1,27 @@
+#include "aio/evicting_copy.hpp"
+
+#include <cstring>
+
+#include "tests/support/support.hpp"
+
+namespace swapline::testing {
+namespace {
+
+TEST(EvictingCopy, IsAMemcpyAtEveryAlignment) {
+  const Bytes random = random_bytes(17_KiB, 1);
+  const auto source = std::as_bytes(std::span(random));
+  for (const std::size_t size : {0_KiB, 16_KiB - 1, 16_KiB, 16_KiB + 1, 16_KiB + 63}) {
+    for (const std::size_t from : {0, 1, 33}) {
+      for (std::size_t to = 0; to < 64; ++to) {
+        std::vector copied(source.size(), std::byte{0xA5});
+        std::vector expected = copied;
+        aio::evicting_copy(&copied[to], &source[from], size);
+        std::memcpy(&expected[to], &source[from], size);
+        ASSERT_TRUE(copied == expected) << size << " bytes from " << from << " to " << to;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace swapline::testing
