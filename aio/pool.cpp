@@ -39,6 +39,14 @@ void Lease::release() {
   if (pool_ != nullptr) std::exchange(pool_, nullptr)->give_back(std::exchange(bytes_, {}));
 }
 
+void Lease::shrink(std::size_t size) {
+  // Moving down into a gap keeps the free memory in one piece.
+  const std::lock_guard lock(pool_->mutex_);
+  pool_->holding_.give(data() - pool_->memory_.data(), bytes_.size());
+  size = std::min(round_up(size), bytes_.size());
+  bytes_ = pool_->memory_.subspan(pool_->holding_.take(size).value(), size);
+}
+
 Pool::Pool(std::size_t size, std::size_t staging_size, Workers& workers)
     : memory_(map_pool(round_down(size))),
       staging_size_(round_down(staging_size)),

@@ -27,6 +27,8 @@ class Lease {
   std::byte* data() const { return bytes_.data(); }
   std::size_t size() const { return bytes_.size(); }
   void release();
+  /// Keeps `size` bytes of a lease from `Pool::hold`. They may be elsewhere, without the contents.
+  void shrink(std::size_t size);
 
  private:
   friend class Pool;

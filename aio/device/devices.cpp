@@ -22,20 +22,22 @@ void Devices::prepare_ring(int gpu, std::size_t room,
                            const std::function<Lease(std::size_t)>& hold) {
   DevicePipeline& wanting = pipeline(gpu);
   const std::lock_guard lock(ring_mutex_);
-  if (wanting.has_ring()) return;
-  // Rings are not shared, or one GPU's stalled stream could hold up another's transfers. So each
-  // leaves some room for later ones.
-  std::size_t size = std::min<std::size_t>(runtime_->count() > 2 ? room / 2 : room, 64_MiB);
-  while (true) {
+  if (std::ranges::count(with_rings_, &wanting) > 0) return;
+  // Rings are not shared, or one GPU's stalled stream could hold up another's transfers. Nothing is
+  // set aside for a GPU that is merely visible, since most processes use only one.
+  std::size_t size = std::min<std::size_t>(room / (with_rings_.size() + 1), 64_MiB);
+  for (;; size /= 2) {
     size = std::max<std::size_t>(round_down(size, largest_slice), largest_slice);
+    for (DevicePipeline* other : with_rings_) other->shrink_ring(size);
     if (Lease ring = hold(size)) {
-      const bool takes_the_last = pool_.holding_free() < size && size > largest_slice;
-      if (!takes_the_last || runtime_->count() == 1) return wanting.set_ring(std::move(ring));
-    } else if (size == largest_slice) {
+      wanting.set_ring(std::move(ring));
+      with_rings_.push_back(&wanting);
+      return;
+    }
+    if (size == largest_slice) {
       fail(ErrorCode::budget_too_small, "a memory budget of {} has no {} left to stage cuda:{}",
            format_size(pool_.memory().size()), format_size(size), gpu);
     }
-    size /= 2;
   }
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "aio/device/pipeline.hpp"
 #include "swapline/io.hpp"
@@ -19,7 +20,8 @@ class Devices {
 
   DevicePipeline& pipeline(int gpu);
 
-  /// Readies the pipeline for `start`. `hold` supplies its slots, of up to `room` bytes in all.
+  /// Readies the pipeline for `start`. `hold` supplies its slots. The GPUs that have been readied
+  /// share `room` equally, so this may wait for the others' transfers, to take some of theirs.
   void prepare_ring(int gpu, std::size_t room, const std::function<Lease(std::size_t)>& hold);
 
   /// The pipeline, once all work on other GPUs is enqueued. A transfer may wait for that work, so
@@ -38,6 +40,7 @@ class Devices {
   Pool& pool_;
   Workers& workers_;
   std::mutex ring_mutex_;
+  std::vector<DevicePipeline*> with_rings_;
   mutable std::mutex mutex_;
   std::shared_ptr<void> pinned_pool_;
   std::map<int, std::unique_ptr<DevicePipeline>> pipelines_;

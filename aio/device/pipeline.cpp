@@ -43,10 +43,28 @@ DevicePipeline::DevicePipeline(std::unique_ptr<DeviceQueue> queue, Workers& work
       flags_(queue_->flags()),
       workers_(workers),
       watcher_(*queue_, workers),
-      feeder_(*queue_, watcher_) {}
+      feeder_(*queue_, watcher_),
+      rounds_(most_slots) {}
 
 void DevicePipeline::set_ring(Lease ring) {
   ring_ = std::move(ring);
+  divide_ring();
+}
+
+void DevicePipeline::shrink_ring(std::size_t size) {
+  if (ring_.size() <= size) return;
+  const std::lock_guard lock(enqueue_mutex_);
+  for (std::size_t plans = plans_under_way_; plans > 0; plans = plans_under_way_) {
+    plans_under_way_.wait(plans);
+  }
+  const std::lock_guard gate_lock(gate_mutex_);
+  if (gates_open_) return;  // Nothing tells when a failed queue has left the slots.
+  ring_.shrink(size);
+  divide_ring();
+}
+
+void DevicePipeline::divide_ring() {
+  next_slot_ = 0;
   slot_size_ =
       std::clamp<std::size_t>(round_down(ring_.size() / 8, largest_slice), largest_slice, 4_MiB);
   slot_count_ = std::min(ring_.size() / slot_size_, most_slots);
@@ -61,9 +79,8 @@ std::vector<DevicePipeline::Chunk> DevicePipeline::plan_chunks(Direction directi
     const std::size_t alignment = slice.size % block_bytes == 0 ? block_bytes : 1;
     if (chunks.empty() || round_up(chunks.back().used, alignment) + slice.size > slot_size_ ||
         chunks.back().copies.size() == most_copies) {
-      const std::size_t slot = chunks_planned_ % slot_count_;
-      const auto round = static_cast<std::uint32_t>(chunks_planned_++ / slot_count_ + 1);
-      chunks.push_back({slot, round, ring_.data() + slot * slot_size_});
+      const std::size_t slot = std::exchange(next_slot_, (next_slot_ + 1) % slot_count_);
+      chunks.push_back({slot, ++rounds_[slot], ring_.data() + slot * slot_size_});
     }
     Chunk& chunk = chunks.back();
     std::byte* staged = chunk.memory + round_up(chunk.used, alignment);
@@ -89,6 +106,7 @@ std::shared_ptr<DeviceEvent> DevicePipeline::start(Direction direction, Stream s
                      std::move(chunk.copies),
                      {&gpu_flag(chunk.slot), chunk.round}});
   }
+  ++plans_under_way_;
   join.start(serve(plan));
   try {
     return feeder_.add(stream, std::move(steps));
@@ -106,10 +124,11 @@ Task DevicePipeline::serve(std::shared_ptr<Plan> plan) {
     co_await workers_.for_each(plan->chunks.size(), slot_count_, job);
     co_await watcher_.until(gpu_flag(plan->chunks.back().slot), plan->chunks.back().round);
   } catch (...) {
-    watcher_.fail(std::current_exception());
+    plan->error = std::current_exception();
+    watcher_.fail(plan->error);
     open_gates();
-    throw;
   }
+  if (--plans_under_way_ == 0) plans_under_way_.notify_all();
   if (plan->error) std::rethrow_exception(plan->error);
 }
 

@@ -47,7 +47,8 @@ class DevicePipeline {
 
   /// Gives the pipeline its slots, of at least `largest_slice` bytes in all, before any `start`.
   void set_ring(Lease ring);
-  bool has_ring() const { return static_cast<bool>(ring_); }
+  /// Gives up what the ring has beyond `size`, after waiting for the transfers that are under way.
+  void shrink_ring(std::size_t size);
 
   /// Starts to move `slices` of GPU memory, after the work now in `stream`. `step` sees them a slot
   /// at a time, as host memory. The outcome goes to `join`. Returns the point at which the GPU
@@ -67,6 +68,7 @@ class DevicePipeline {
   struct Chunk;
   struct Plan;
 
+  void divide_ring();
   std::vector<Chunk> plan_chunks(Direction direction, std::span<const Slice> slices);
   Task serve(std::shared_ptr<Plan> plan);
   Task serve_chunk(Plan& plan, std::size_t index);
@@ -85,7 +87,9 @@ class DevicePipeline {
   std::size_t slot_count_ = 0;
 
   std::mutex enqueue_mutex_;
-  std::uint64_t chunks_planned_ = 0;
+  std::vector<std::uint32_t> rounds_;  // The last one planned for each slot.
+  std::size_t next_slot_ = 0;
+  std::atomic<std::size_t> plans_under_way_ = 0;
   std::uint32_t copies_enqueued_ = 0;
 
   std::mutex gate_mutex_;

@@ -105,6 +105,27 @@ TEST_P(GpuPipeline, ABatchMixesTheHostAndEveryGpu) {
   EXPECT_TRUE(same(get(store, "host"), host));
 }
 
+TEST_P(GpuPipeline, AnotherGpuCanJoinWhileTransfersAreUnderWay) {
+  Store store = open(64_MiB);
+  const Bytes data = random_bytes(25_MiB + 13, 1);
+  const Bytes other = random_bytes(data.size(), 2);
+  put(store, "t", data);
+  for (int index = 0; index < gpu->runtime()->count(); ++index) {
+    const Array waiting = upload(Bytes(data.size()), std::max(index - 1, 0));
+    const Array joining = upload(other, index);
+    gpu->stall(waiting.view.place, 300ms);
+    const Transfer reading = store.get("t", waiting.view);
+    reading.done(100ms);  // By now its data fills the ring that is to be shared.
+    store.put("other", joining.view).wait();
+    reading.wait();
+    EXPECT_TRUE(same(download(waiting), data));
+    EXPECT_TRUE(same(get(store, "other"), other));
+  }
+  // Their rings have left half of the 48 MiB beside staging, in one piece.
+  put(store, "whole", Bytes(24_MiB));
+  EXPECT_EQ(store.swap_in("whole").view.bytes(), 24_MiB);
+}
+
 TEST_P(GpuPipeline, APutRightAfterASlowKernelStoresTheFinalValues) {
   Store store = open();
   const Bytes final_values = random_bytes(9_MiB, 1);

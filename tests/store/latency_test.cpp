@@ -77,6 +77,26 @@ TEST_P(GpuInFlight, AllOfTheRingIsUsed) {
   EXPECT_TRUE(keeps_in_flight(64_MiB, faults, [&] { store.get("t", array.view).wait(); }));
 }
 
+TEST_P(GpuInFlight, GpusThatAreNotUsedTakeNothingAndTheOthersShareEqually) {
+  if (gpu->runtime()->count() < 2) GTEST_SKIP() << "this needs two GPUs";
+  const auto last_has = [&](std::uint64_t ring, const std::vector<int>& used) {
+    Faults faults;
+    FileIo files(64_MiB, faults.options(io()));
+    Array array;
+    const auto write = [&](std::size_t size) {
+      files.write(dir / "file", 0, array.view.data, size, array.view.place).wait();
+    };
+    for (const int index : used) {
+      array = upload(Bytes(32_MiB), index);
+      write(4_KiB);
+    }
+    return keeps_in_flight(ring, faults, [&] { write(32_MiB); });
+  };
+  EXPECT_TRUE(last_has(24_MiB, {0}));
+  EXPECT_TRUE(last_has(12_MiB, {0, 1}));
+  EXPECT_TRUE(last_has(12_MiB, {0, 1, 0}));
+}
+
 INSTANTIATE_TEST_SUITE_P(Gpus, GpuInFlight, all_gpus(), name_of_param);
 
 }  // namespace

@@ -28,7 +28,7 @@ class Gpu {
   virtual void capture(Place place, const std::function<void()>& body) = 0;
 };
 
-/// Two GPUs made of threads. Their memory cannot be touched from the host.
+/// Four GPUs made of threads. Their memory cannot be touched from the host.
 std::unique_ptr<Gpu> make_simulated_gpu();
 /// Null if there is none.
 std::unique_ptr<Gpu> make_cuda_gpu();

@@ -15,6 +15,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr int gpu_count = 4;
+
 // A GPU address is a host address with the GPU's number, plus one, in bits that no CPU accepts.
 constexpr unsigned tag_shift = 52;
 
@@ -86,10 +88,10 @@ class SimulatedStream {
 class Machine : public aio::DeviceRuntime {
  public:
   Machine() {
-    for (int gpu = 0; gpu < 2; ++gpu) default_streams_.push_back(&new_stream());
+    for (int gpu = 0; gpu < gpu_count; ++gpu) default_streams_.push_back(&new_stream());
   }
 
-  int count() override { return 2; }
+  int count() override { return gpu_count; }
   std::string describe(int /*gpu*/) override { return "simulated"; }
   std::unique_ptr<aio::DeviceQueue> open(int gpu) override;
   std::shared_ptr<void> pin(int /*gpu*/, std::span<std::byte> /*memory*/) override {
