@@ -18,9 +18,9 @@ namespace {
 // Tries in a row without progress, after which a passing error counts as lasting.
 constexpr unsigned most_retries = 1000;
 
-// While a drive has this much left to do, it is the bound, and not the workers. Such a transfer is
-// also too large for the caller to find it in the cache.
-constexpr std::uint64_t long_queue = 16_MiB;
+// While this much waits for a drive, it is the bound, and not the workers. Such a transfer is also
+// too large for the caller to find it in the cache.
+constexpr std::uint64_t long_queue = 24_MiB;
 
 }  // namespace
 
@@ -131,8 +131,9 @@ void DiskQueue::serve() {
       if (stopping_) return;
       if (!finished.empty()) {
         const auto now = std::chrono::steady_clock::now();
-        for (Request* request : finished) backlog_.land(static_cast<Job&>(*request), now);
+        // Counted before a burst lands, since after one even a busy drive's queue is short.
         reads_wait_for_bursts_ = backlog_.has_bursty_lane(Direction::read, long_queue);
+        for (Request* request : finished) backlog_.land(static_cast<Job&>(*request), now);
         writes_end_in_bursts_ = backlog_.has_bursty_lane(Direction::write);
       }
       backlog_.take(batch);
