@@ -58,7 +58,6 @@ def race_io(args: argparse.Namespace) -> None:
     size = 2 << 30
     on_gpu = torch.randint(1 << 62, (size // 8,), device="cuda")
     pinned = torch.empty_like(on_gpu, device="cpu", pin_memory=True)
-    # Jobs with large buffers start one after another, and fio then overstates their sum.
     shapes = [("1M", 32, 1), ("4M", 8, 1), ("4M", 32, 1), ("1M", 4, 4)]
     sweep = [("io_uring", *shape) for shape in shapes]
     runners: dict[str, Callable[[], Figures]] = {
