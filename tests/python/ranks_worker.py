@@ -49,11 +49,17 @@ def train(model, optimizer, steps):
         optimizer.step()
 
 
+def whole(weight):
+    if not isinstance(weight, DTensor):
+        return weight.detach().clone()
+    # With gloo, full_tensor() crashes on GPU memory: github.com/pytorch/pytorch/issues/152645
+    shards = [None] * dist.get_world_size()
+    dist.all_gather_object(shards, weight.to_local().detach().cpu())
+    return torch.cat(shards).to(DEVICE)
+
+
 def weights_of(model):
-    return [
-        one.full_tensor() if isinstance(one, DTensor) else one.detach().clone()
-        for one in model.parameters()
-    ]
+    return [whole(one) for one in model.parameters()]
 
 
 def assert_same(weights, expected):
