@@ -1,6 +1,11 @@
-cmake_minimum_required(VERSION 3.22)
-project(swapline VERSION 0.4.0 LANGUAGES CXX
+cmake_minimum_required(VERSION 4.4)
+project(swapline VERSION 0.5.0 LANGUAGES CXX
         DESCRIPTION "An NVMe swap engine for training state")
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "Swapline needs GCC 16, but ${CMAKE_CXX_COMPILER} is "
+                      "${CMAKE_CXX_COMPILER_VERSION}. Set CXX, and configure with --fresh.")
+endif()
 
 option(SWAPLINE_CUDA "Support GPU memory, if a CUDA toolkit (12.8 or later) is found" ON)
 option(SWAPLINE_MPI "Build swapline::mpi for the driver, if MPI is found" ON)
@@ -12,8 +17,10 @@ set(SWAPLINE_SANITIZERS "" CACHE STRING "For -fsanitize, such as address,undefin
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
@@ -43,11 +50,11 @@ include(GNUInstallDirs)
 
 add_library(swapline STATIC)
 add_library(swapline::swapline ALIAS swapline)
-target_compile_features(swapline PUBLIC cxx_std_20)
-target_include_directories(swapline
-  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
-  PRIVATE ${PROJECT_SOURCE_DIR})
+# The public headers keep to C++20, because users include them in files that nvcc compiles.
+target_compile_features(swapline INTERFACE cxx_std_20)
+file(GLOB public_headers CONFIGURE_DEPENDS include/swapline/*.hpp)
+target_sources(swapline PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${public_headers})
+target_include_directories(swapline PRIVATE ${PROJECT_SOURCE_DIR})
 # Public, because a user's rule is compiled in the user's file. A fused multiply-add would make its
 # bits depend on the CPU, and a square root that sets errno is not vectorised.
 target_compile_options(swapline PUBLIC

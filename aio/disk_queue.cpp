@@ -50,7 +50,7 @@ DiskQueue::DiskQueue(const IoOptions& options, std::span<std::byte> pool, Worker
     : workers_(workers), depth_(options.queue_depth), backlog_(depth_) {
   const BackendSetup setup{depth_, doorbell_.descriptor(), pool};
   backend_ = open_backend(options.backend, setup, report_);
-  std::ranges::move(backend_->capabilities(), std::back_inserter(report_.capabilities));
+  report_.capabilities.append_range(backend_->capabilities());
   if (options.seams && options.seams->wrap_backend) {
     backend_ = options.seams->wrap_backend(std::move(backend_), setup);
   }

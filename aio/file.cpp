@@ -20,7 +20,7 @@ namespace swapline::aio {
 namespace {
 
 struct stat status_of(const File& file) {
-  struct stat status {};
+  struct stat status{};
   if (::fstat(file.descriptor(), &status) != 0) throw system_error(errno, "examine", file.path());
   return status;
 }
@@ -28,7 +28,7 @@ struct stat status_of(const File& file) {
 /// Null if the kernel does not say.
 std::optional<bool> takes_direct_blocks([[maybe_unused]] int descriptor) {
 #ifdef STATX_DIOALIGN
-  struct statx facts {};
+  struct statx facts{};
   if (::statx(descriptor, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_DIOALIGN, &facts) == 0 &&
       (facts.stx_mask & STATX_DIOALIGN) != 0) {
     return facts.stx_dio_offset_align != 0 && facts.stx_dio_offset_align <= block_bytes;
@@ -82,7 +82,7 @@ std::uint64_t File::size() const { return status_of(*this).st_size; }
 bool File::is_deleted() const { return status_of(*this).st_nlink == 0; }
 
 std::filesystem::space_info File::room() const {
-  struct statvfs facts {};
+  struct statvfs facts{};
   if (::fstatvfs(descriptor_, &facts) != 0) return {};
   std::filesystem::space_info room{facts.f_blocks * facts.f_frsize, facts.f_bfree * facts.f_frsize,
                                    facts.f_bavail * facts.f_frsize};

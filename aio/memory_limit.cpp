@@ -31,7 +31,7 @@ void check_group(std::uint64_t budget, const fs::path& root, fs::path group, con
 }  // namespace
 
 void require_room_for_budget(std::uint64_t budget) {
-  struct sysinfo machine {};
+  struct sysinfo machine{};
   if (::sysinfo(&machine) == 0 && budget > machine.totalram * machine.mem_unit) {
     fail(ErrorCode::invalid_argument, "a memory budget of {} is more than this machine's {}",
          format_size(budget), format_size(machine.totalram * machine.mem_unit));

@@ -86,7 +86,7 @@ fuse_lowlevel_ops operations() {
     connection->max_background = connection->congestion_threshold = 4096;
   };
   result.getattr = [](fuse_req_t request, fuse_ino_t, fuse_file_info*) {
-    struct stat status {};
+    struct stat status{};
     status.st_mode = S_IFREG | S_IRUSR | S_IWUSR;
     status.st_nlink = 1;
     status.st_size = std::ssize(Drive::of(request).bytes());

@@ -1,12 +1,11 @@
 include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/swapline)
 
-install(TARGETS swapline swapline_zero3 EXPORT swapline-targets)
+install(TARGETS swapline swapline_zero3 EXPORT swapline-targets FILE_SET HEADERS)
 if(TARGET swapline_mpi)
   install(TARGETS swapline_mpi EXPORT swapline-mpi-targets)
   install(EXPORT swapline-mpi-targets NAMESPACE swapline:: DESTINATION ${package_dir})
 endif()
-install(DIRECTORY include/swapline TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
 install(EXPORT swapline-targets NAMESPACE swapline:: DESTINATION ${package_dir})
 

@@ -11,12 +11,15 @@ if(TARGET swapline::mpi)
   target_compile_definitions(train_lm PRIVATE TRAIN_LM_WITH_MPI)
 endif()
 
-if(SWAPLINE_WITH_CUDA AND CUDAToolkit_NVCC_EXECUTABLE AND TARGET CUDA::cublas)
-  # Called directly, as CMake cannot ask nvcc for C++20 before 3.25.2. The driver compiles the PTX.
+# No nvcc up to 13.3 takes GCC 16, and 12.8 does not take GCC 15.
+find_program(SWAPLINE_NVCC_HOST NAMES g++-14 g++-13 g++-12 g++-15 DOC "The g++ that nvcc calls")
+
+if(SWAPLINE_WITH_CUDA AND CUDAToolkit_NVCC_EXECUTABLE AND TARGET CUDA::cublas AND SWAPLINE_NVCC_HOST)
+  # Called directly, so that only this file sees the older GCC. The driver compiles the PTX.
   set(source ${CMAKE_CURRENT_SOURCE_DIR}/train_lm/cuda_model.cu)
   add_custom_command(OUTPUT cuda_model.o DEPENDS ${source} DEPFILE cuda_model.d
     COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 -O2 -arch=compute_80 --extended-lambda
-            --expt-relaxed-constexpr -diag-suppress=554 -ccbin ${CMAKE_CXX_COMPILER} -Xcompiler=-fPIC
+            --expt-relaxed-constexpr -diag-suppress=554 -ccbin ${SWAPLINE_NVCC_HOST} -Xcompiler=-fPIC
             -I${PROJECT_SOURCE_DIR}/include -MD -MF cuda_model.d -c ${source} -o cuda_model.o)
   target_sources(train_lm PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/cuda_model.o)
   target_link_libraries(train_lm PRIVATE CUDA::cudart_static)

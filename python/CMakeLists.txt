@@ -12,8 +12,8 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/store.cpp)
 target_compile_options(nanobind-static PRIVATE -w)
 target_link_libraries(_core PRIVATE swapline_internal)
-# Keeps the static CUDA runtime apart from the one that torch loads.
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+# The C++ and CUDA runtimes are static and hidden, since Python or torch may have loaded older ones.
+target_link_options(_core PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
 
 # The build folder gets an importable package: the module, its stub, and links to the sources.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/swapline)

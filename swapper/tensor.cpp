@@ -47,7 +47,7 @@ std::uint64_t count_of(const Shape& shape) {
     fail(ErrorCode::invalid_argument, "a shape of {} dimensions is past the limit of {}",
          shape.size(), most_dimensions);
   }
-  if (std::ranges::find(shape, 0) != shape.end()) return 0;
+  if (std::ranges::contains(shape, 0)) return 0;
   std::uint64_t count = 1;
   for (const std::uint64_t extent : shape) {
     if (__builtin_mul_overflow(count, extent, &count) || count > most_elements) {

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-git ls-files -z '*.cpp' '*.hpp' '*.cu' | xargs -0 clang-format-14 --dry-run --Werror
+git ls-files -z '*.cpp' '*.hpp' '*.cu' | xargs -0 clang-format-22 --dry-run --Werror
 ruff check
 ruff format --check
 mypy

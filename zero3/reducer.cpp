@@ -87,7 +87,7 @@ void Reducer::add_to_buckets(std::size_t index, Pointer gradient, const std::vec
     }
     entries_.push_back(
         {index, piece, used_, present_.size(), is_final && piece.end() == partition.stretch});
-    present_.insert(present_.end(), present.begin(), present.end());
+    present_.append_range(present);
     used_ += piece.count;
     if (used_ == part) flush();
   }

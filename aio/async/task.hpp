@@ -8,9 +8,6 @@
 namespace swapline::aio {
 
 /// A coroutine that starts when it is awaited, and passes its exception to the awaiter.
-///
-/// GCC 12 destroys some temporaries of a `co_await` expression twice, so name lambdas and
-/// aggregates before the expression instead of building them inside it.
 class [[nodiscard]] Task {
  public:
   struct promise_type {

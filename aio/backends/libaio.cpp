@@ -43,7 +43,7 @@ class LibaioBackend final : public Backend {
   }
 
   void reap(std::vector<Request*>& finished) override {
-    finished.insert(finished.end(), refused_.begin(), refused_.end());
+    finished.append_range(refused_);
     refused_.clear();
     timespec no_wait{};
     const int count =

@@ -21,7 +21,7 @@ class ThreadBackend final : public Backend {
 
   void reap(std::vector<Request*>& finished) override {
     const std::lock_guard lock(mutex_);
-    finished.insert(finished.end(), finished_.begin(), finished_.end());
+    finished.append_range(finished_);
     finished_.clear();
   }
 

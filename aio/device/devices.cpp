@@ -22,7 +22,7 @@ void Devices::prepare_ring(int gpu, std::size_t room,
                            const std::function<Lease(std::size_t)>& hold) {
   DevicePipeline& wanting = pipeline(gpu);
   const std::lock_guard lock(ring_mutex_);
-  if (std::ranges::count(with_rings_, &wanting) > 0) return;
+  if (std::ranges::contains(with_rings_, &wanting)) return;
   // Rings are not shared, or one GPU's stalled stream could hold up another's transfers. Nothing is
   // set aside for a GPU that is merely visible, since most processes use only one.
   std::size_t size = std::min<std::size_t>(room / (with_rings_.size() + 1), 64_MiB);

@@ -48,9 +48,7 @@ RuleScalars pack(const Scalars& scalars) {
 }
 
 template <class R>
-inline constexpr bool is_pure = requires {
-  requires R::pure;
-};
+inline constexpr bool is_pure = requires { requires R::pure; };
 
 template <class R>
 void apply_rule(const void* rule, const RuleScalars& packed, const RuleBlock& given) {
@@ -103,7 +101,7 @@ inline constexpr RuleKernel kernel_of = {R::name, R::fields, is_pure<R>,
 class Rule {
  public:
   template <class R>
-  requires requires(const R& rule) { rule.scalars(std::uint64_t{1}); }
+    requires requires(const R& rule) { rule.scalars(std::uint64_t{1}); }
   Rule(R rule)  // NOLINT(google-explicit-constructor): any rule is a Rule.
       : object_(std::move(rule)), operations_(&operations_of<R>) {}
 

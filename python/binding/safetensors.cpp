@@ -65,9 +65,8 @@ void bind_share(nb::module_& module) {
       .def(
           "__init__",
           [](Share* self, Split::Kind kind, unsigned dimension,
-             const std::vector<std::uint64_t>& heads, unsigned rank, unsigned world_size) {
-            new (self) Share{{kind, dimension, heads}, rank, world_size};
-          },
+             const std::vector<std::uint64_t>& heads, unsigned rank,
+             unsigned world_size) { new (self) Share{{kind, dimension, heads}, rank, world_size}; },
           "kind"_a, "dimension"_a, "heads"_a, "rank"_a, "world_size"_a);
 }
 

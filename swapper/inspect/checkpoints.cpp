@@ -108,7 +108,7 @@ Health verify(const Target& target, const Settings& settings) {
     if (!only.status.missing_ranks.empty()) survey.require_whole(only);
     survey.checkpoints = {only};
     std::erase_if(survey.damage, [&](const Damage& damage) {
-      return std::ranges::count(damage.checkpoints, only.status.info.number) == 0;
+      return !std::ranges::contains(damage.checkpoints, only.status.info.number);
     });
   }
   std::vector<Checkpoint*> chosen;

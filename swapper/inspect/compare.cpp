@@ -124,7 +124,7 @@ class Comparer {
     std::vector<Field> fields = sides_[side]->fields(info);
     if (options_.fields.empty()) return fields;
     std::erase_if(fields, [this](const Field& field) {
-      return std::ranges::count(options_.fields, field.name) == 0;
+      return !std::ranges::contains(options_.fields, field.name);
     });
     for (const Field& field : fields) fields_seen_.insert(field.name);
     return fields;

@@ -18,8 +18,8 @@ namespace {
 namespace fs = std::filesystem;
 
 void require_vacant(const fs::path& out) {
-  struct stat own {};
-  struct stat parent {};
+  struct stat own{};
+  struct stat parent{};
   if (::stat(out.c_str(), &own) != 0) return;
   if (!S_ISDIR(own.st_mode) || !store::list_directory(out).empty()) {
     throw file_error(ErrorCode::invalid_argument, out,

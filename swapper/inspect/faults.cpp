@@ -9,7 +9,7 @@ Faults::Faults(aio::Engine& engine, std::span<const Share* const> shares,
   std::map<store::Drives*, std::vector<store::Location>> by_store;
   for (const Share* share : shares) {
     std::vector<store::Location>& extents = by_store[share->drives];
-    extents.insert(extents.end(), share->extents.begin(), share->extents.end());
+    extents.append_range(share->extents);
   }
   std::vector<Run> runs;
   for (auto& [drives, extents] : by_store) {

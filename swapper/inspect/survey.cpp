@@ -38,7 +38,7 @@ std::vector<ManifestFile> manifests_that_count(const std::filesystem::path& home
                                                bool latest_step) {
   std::vector<ManifestFile> files = store::list_manifests(home);
   const bool is_scratch =
-      std::ranges::count(files, ManifestKind::checkpoint, &ManifestFile::kind) == 0;
+      !std::ranges::contains(files, ManifestKind::checkpoint, &ManifestFile::kind);
   latest_step = latest_step && (is_scratch || optimizer::is_running(home));
   std::erase_if(files, [](const ManifestFile& file) { return file.kind == ManifestKind::retired; });
   if (files.empty())

@@ -40,7 +40,7 @@ std::uint64_t count_in(const fs::path& file, DType dtype) {
   const std::uint64_t count = size * 8 / bits_of(dtype);
   const std::string name = file.filename();
   std::uint64_t length = count;
-  if (name.find("_gradient_") != std::string::npos)
+  if (name.contains("_gradient_"))
     std::from_chars(name.data() + name.rfind('_') + 1, name.data() + name.size(), length);
   return std::min(count, length);
 }

@@ -41,7 +41,7 @@ Keys up_to_newest_whole(const std::vector<Keys>& all) {
     bool is_whole = true;
     for (std::size_t rank = 0; rank < key.rank_count && key.serial > 0; ++rank) {
       if (rank >= all.size() || all[rank].empty()) fail_missing(rank);
-      is_whole = is_whole && std::ranges::count(all[rank], key) > 0;
+      is_whole = is_whole && std::ranges::contains(all[rank], key);
     }
     if (key.serial > 0 && is_whole) return kept;
   }
@@ -51,7 +51,7 @@ Keys up_to_newest_whole(const std::vector<Keys>& all) {
     for (const CheckpointKey& key : keys) {
       for (std::size_t rank = 0; rank < key.rank_count && key.serial > 0; ++rank) {
         const auto is_start = [&](const CheckpointKey& other) {
-          return other.serial == 0 && std::ranges::count(keys, other) > 0;
+          return other.serial == 0 && std::ranges::contains(keys, other);
         };
         if (rank >= all.size() || std::ranges::none_of(all[rank], is_start)) fail_missing(rank);
       }
@@ -175,7 +175,7 @@ void Agreement::return_to(const Keys& kept, store::TensorStore& store) {
   }
   // Earlier starts stay: they are how the ranks know that an unfinished checkpoint was the first.
   for (const auto& [number, key] : inherited_) {
-    if (key.serial > 0 && std::ranges::count(kept, key) == 0) history_.remove(number);
+    if (key.serial > 0 && !std::ranges::contains(kept, key)) history_.remove(number);
   }
 }
 

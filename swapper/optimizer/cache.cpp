@@ -140,7 +140,7 @@ void Cache::recall_spare(const std::deque<Occupant>::iterator& occupant) {
 
 void Cache::recall_spares(const std::vector<Tile*>& tiles) {
   for (std::size_t index = occupants_.size(); index-- > 0;) {
-    if (std::ranges::count(tiles, occupants_[index].tile) > 0)
+    if (std::ranges::contains(tiles, occupants_[index].tile))
       recall_spare(occupants_.begin() + static_cast<std::ptrdiff_t>(index));
   }
 }

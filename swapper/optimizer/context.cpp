@@ -25,7 +25,7 @@ constexpr std::uint32_t largest_default_tile = 1U << 18U;
 Error naming_owner(const store::SectionLoss& loss) {
   const Layout layout = read_section(*loss.manifest).layout;
   const auto owner = std::ranges::find_if(layout.tiles, [&](const Tile& tile) {
-    return std::ranges::count(tile.saved_extents(), loss.extent) > 0;
+    return std::ranges::contains(tile.saved_extents(), loss.extent);
   });
   return owner != layout.tiles.end() ? layout.about(*owner, loss) : Error(loss);
 }

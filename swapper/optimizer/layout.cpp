@@ -138,7 +138,7 @@ SwapInfo Layout::info_of(const Parameter& parameter) const {
   const Tile like = empty_tile(parameter);
   if (like.first_field() > 0) info.fields.emplace_back("master");
   if (parameter.is_trainable()) {
-    std::ranges::copy(groups[parameter.group].fields, std::back_inserter(info.fields));
+    info.fields.append_range(groups[parameter.group].fields);
   }
   info.aliases = parameter.aliases;
   info.compact = parameter.compact;

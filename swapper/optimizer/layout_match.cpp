@@ -73,7 +73,7 @@ void require_same_groups(const Layout& saved, const Layout& current) {
        ++index) {
     const Group& before = saved.groups[index];
     const Group& now = current.groups[index];
-    const bool used = std::ranges::count(saved.parameters, index, &Parameter::group) > 0;
+    const bool used = std::ranges::contains(saved.parameters, index, &Parameter::group);
     if (!used || signature_of(before) == signature_of(now) ||
         (before.kernel != nullptr && rules::can_serve(*before.kernel, *now.kernel))) {
       continue;

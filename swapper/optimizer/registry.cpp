@@ -154,8 +154,7 @@ void Registry::record(AddressMap& addresses, const Parameter& parameter, std::si
 
 void Registry::note_home(const Parameter& parameter, std::size_t index) {
   record(addresses_, parameter, index);
-  if (const int gpu = parameter.place.gpu;
-      gpu >= 0 && std::ranges::count(context_.gpus, gpu) == 0) {
+  if (const int gpu = parameter.place.gpu; gpu >= 0 && !std::ranges::contains(context_.gpus, gpu)) {
     context_.gpus.push_back(gpu);
   }
 }

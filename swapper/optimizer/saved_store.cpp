@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "aio/fail.hpp"
 #include "swapper/optimizer/saved_tile.hpp"
@@ -153,7 +154,7 @@ std::vector<const store::TensorRecord*> SavedStore::sorted_tensors() const {
   std::ranges::transform(manifest.tensors, keyed.begin(), [](const auto& tensor) {
     Keyed one{{}, tensor.get()};
     tensor->id.copy(reinterpret_cast<char*>(one.start.data()), sizeof one.start);
-    for (std::uint64_t& word : one.start) word = __builtin_bswap64(word);
+    for (std::uint64_t& word : one.start) word = std::byteswap(word);
     return one;
   });
   std::ranges::sort(keyed, [](const Keyed& one, const Keyed& other) {

@@ -134,7 +134,7 @@ void Update::reserve_space(std::list<Plan>& plans) {
   // reads.
   const std::multimap<std::size_t, store::Reservation*, std::greater<>> by_size(wanted.begin(),
                                                                                 wanted.end());
-  wanted.assign(by_size.begin(), by_size.end());
+  wanted.assign_range(by_size);
   // Last, so that the writes that will happen get the blocks that have been written before.
   for (Plan& plan : plans) {
     if (plan.output == Output::log && plan.reads_weights() && !plan.tile->state.memory) {

@@ -52,8 +52,7 @@ class Walker : public Json::json_sax_t {
  public:
   void walk(std::string_view json) {
     // The parser would take one for the end of the text.
-    if (json.find('\0') != std::string_view::npos)
-      refuse("has a zero byte in its JSON, which must be UTF-8 text");
+    if (json.contains('\0')) refuse("has a zero byte in its JSON, which must be UTF-8 text");
     Json::sax_parse(json, static_cast<Json::json_sax_t*>(this));
   }
 
@@ -207,8 +206,8 @@ class IndexWalker final : public Walker {
       refuse("needs a \"weight_map\" from the names of tensors to those of files");
     if (path.size() == 1) return;
     const std::string_view file = value.characters;
-    if (file.empty() || file.starts_with('/') || file.find('\0') != std::string_view::npos ||
-        fmt::format("/{}/", file).find("/../") != std::string::npos) {
+    if (file.empty() || file.starts_with('/') || file.contains('\0') ||
+        fmt::format("/{}/", file).contains("/../")) {
       refuse("puts {} in {}, which is outside its folder", excerpt(path[1]), excerpt(file));
     }
     add_to(index_.shard_of, file);

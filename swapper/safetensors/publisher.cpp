@@ -97,7 +97,7 @@ void Publisher::remove_stale(const std::vector<std::string>& files) {
     const bool is_like_ours =
         name.starts_with(stem) && is_shard_name(name) &&
         name.find_first_not_of("0123456789-of", stem.size()) == name.size() - file_suffix.size();
-    if (is_like_ours && std::ranges::find(files, name) == files.end())
+    if (is_like_ours && !std::ranges::contains(files, name))
       store::remove_file(engine_, entry.path());
   }
 }

@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 /// Opens nothing else, since opening a pipe would block.
 aio::File open_regular(const fs::path& path, int flags) {
-  struct stat status {};
+  struct stat status{};
   if (::stat(path.c_str(), &status) != 0) throw system_error(errno, "open", path);
   if (!S_ISREG(status.st_mode)) throw file_error(ErrorCode::corrupt, path, "is not a regular file");
   return {path, flags};
@@ -61,8 +61,8 @@ Index read_index(const aio::File& file) {
 }
 
 bool has_been_replaced(const aio::File& file) {
-  struct stat opened {};
-  struct stat named {};
+  struct stat opened{};
+  struct stat named{};
   return ::fstat(file.descriptor(), &opened) != 0 || ::stat(file.path().c_str(), &named) != 0 ||
          opened.st_ino != named.st_ino;
 }
@@ -90,8 +90,8 @@ fs::path find_in_folder(const fs::path& folder) {
     if (name.ends_with(".safetensors.index.json")) indexes.push_back(name);
     if (name.ends_with(file_suffix)) files.push_back(name);
   }
-  const bool has_index = std::ranges::count(indexes, index_name) > 0;
-  const bool has_single = std::ranges::count(files, single_name) > 0;
+  const bool has_index = std::ranges::contains(indexes, index_name);
+  const bool has_single = std::ranges::contains(files, single_name);
   if (has_index && has_single) return choose_between(folder / single_name, folder / index_name);
   if (has_index || has_single) return folder / (has_index ? index_name : single_name);
 

@@ -18,8 +18,8 @@ namespace {
 
 /// Whether this user could have made `directory`, and can sync its name. A mount point is older.
 bool may_be_unsynced(const fs::path& directory) {
-  struct stat own {};
-  struct stat parent {};
+  struct stat own{};
+  struct stat parent{};
   const fs::path above = directory.parent_path();
   return ::stat(directory.c_str(), &own) == 0 && ::stat(above.c_str(), &parent) == 0 &&
          own.st_dev == parent.st_dev && own.st_ino != parent.st_ino &&

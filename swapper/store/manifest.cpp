@@ -57,9 +57,9 @@ std::shared_ptr<const TensorRecord> decode_tensor(Decoder& in, std::size_t drive
 std::vector<ExtentRef> Manifest::all_extents() const {
   std::vector<ExtentRef> all;
   all.reserve(tensors.size());
-  for (const auto& tensor : tensors) std::ranges::copy(tensor->extents, std::back_inserter(all));
+  for (const auto& tensor : tensors) all.append_range(tensor->extents);
   for (const auto& [name, section] : sections) {
-    std::ranges::copy(section.extents, std::back_inserter(all));
+    all.append_range(section.extents);
   }
   return all;
 }

@@ -158,8 +158,7 @@ aio::Detached PieceIo::perform(Queue& queue, Run run) {
   co_await engine_.workers.enter();
   run.errors.resize(run.pieces.size());
   try {
-    aio::Task work = &queue == &writes_ ? write_run(run) : read_run(run);
-    co_await work;
+    co_await (&queue == &writes_ ? write_run(run) : read_run(run));
   } catch (...) {
     std::ranges::fill(run.errors, std::current_exception());
   }

@@ -32,7 +32,7 @@ std::vector<fs::path> checked_paths(const std::vector<fs::path>& paths) {
     fs::path full = fs::weakly_canonical(fs::absolute(path, error) / "", error);
     if (error) throw system_error(error.value(), "resolve", path);
     if (!full.has_filename()) full = full.parent_path();
-    if (std::ranges::find(resolved, full) != resolved.end()) {
+    if (std::ranges::contains(resolved, full)) {
       throw file_error(ErrorCode::invalid_argument, path, "is listed twice");
     }
     resolved.push_back(std::move(full));

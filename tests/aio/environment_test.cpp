@@ -181,7 +181,7 @@ TEST(Container, ABudgetThatItsLimitCannotHoldIsRefused) {
     fs::create_directory(root / "memory");
     for (const auto& [mark, name] :
          {std::pair("0::/", "memory.max"), {":memory:/", "memory/memory.limit_in_bytes"}}) {
-      if (groups.find(mark) == std::string::npos) continue;
+      if (!groups.contains(mark)) continue;
       std::ofstream(root / name) << 64_MiB << '\n';
       EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"100 MiB", "64 MiB", name},
                              [] { FileIo(100_MiB).wait_all(); }));

@@ -28,8 +28,8 @@ TEST_P(FileIoTest, AnyLengthOffsetAndAddressWorks) {
       expected.insert(expected.end(), data.begin() + 3, data.end());
       ASSERT_TRUE(same(read_file(path), expected)) << size << " at " << offset;
 
-      Bytes back(data.begin(), data.begin() + 3);
-      back.resize(data.size());
+      Bytes back(data.size());
+      std::copy_n(data.begin(), 3, back.begin());
       files.read(path, offset, back.data() + 3, size).wait();
       ASSERT_TRUE(same(back, data)) << size << " at " << offset;
     }

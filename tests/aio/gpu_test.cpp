@@ -268,9 +268,8 @@ TEST_P(GpuPipeline, AFailedReadReleasesTheStreamLeavesNanAndSparesLaterTransfers
 TEST_P(GpuPipeline, MemoryThatIsNotOnTheNamedGpuIsRefused) {
   Store store = open();
   Bytes host(100);
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"\"t\"", "cuda:0"}, [&] {
-    store.put("t", {host.data(), DType::u8, {100}, Place::cuda()});
-  }));
+  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"\"t\"", "cuda:0"},
+                         [&] { store.put("t", {host.data(), DType::u8, {100}, Place::cuda()}); }));
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"no cuda:99"}, [&] {
     store.put("t", {host.data(), DType::u8, {100}, Place::cuda(99)});
   }));

@@ -206,9 +206,8 @@ TEST_F(Checkpoints, AnInterruptedRollbackOrDeletionLeavesAJobThatResumes) {
 TEST_F(Checkpoints, RanksAreMatchedAndOnlyChangedTogether) {
   train_job({store_path}, 1, {1});
   const Bytes expected = train_job({store_path}, 3, {2, 3, 4});
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"one rank's store"}, [&] {
-    inspect::roll_back_job({{store_path / "rank-1"}, "at 2"});
-  }));
+  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"one rank's store"},
+                         [&] { inspect::roll_back_job({{store_path / "rank-1"}, "at 2"}); }));
   fs::remove(newest_manifest(store_path / "rank-2"));
   Health health = inspect::verify(store);
   EXPECT_THAT(health.damage, IsEmpty());

@@ -80,9 +80,8 @@ TEST_F(Usage, BadRegistrationsAreRefusedByName) {
     swapper->add_flat_partition(0, std::vector<FlatMember>{{view_of(taken)}});
   }));
   EXPECT_TRUE(refused({"group 7"}, [&] { swapper->add("x", view_of(spare), {.group = 7}); }));
-  EXPECT_TRUE(refused({"meta", "no memory"}, [&] {
-    swapper->add("meta", {nullptr, DType::f32, {4}});
-  }));
+  EXPECT_TRUE(
+      refused({"meta", "no memory"}, [&] { swapper->add("meta", {nullptr, DType::f32, {4}}); }));
   EXPECT_TRUE(refused({"gradient_type", "i8"},
                       [&] { swapper->add("x", view_of(spare), {.gradient_type = DType::i8}); }));
   EXPECT_TRUE(refused({"scale"}, [&] { swapper->add("x", view_of(spare), {.scale = 2}); }));
@@ -100,9 +99,8 @@ TEST_F(Usage, BadGradientsAndHyperparametersAreRefusedBeforeAnythingChanges) {
   };
   EXPECT_TRUE(refused({"\"w\"", "bf16[11]", "bf16[12]"},
                       [&] { swapper->set_gradient("w", gradient(DType::bf16, {11})); }));
-  EXPECT_TRUE(refused({"\"w\"", "bf16[3, 4]"}, [&] {
-    swapper->set_gradient("w", gradient(DType::bf16, {3, 4}));
-  }));
+  EXPECT_TRUE(refused({"\"w\"", "bf16[3, 4]"},
+                      [&] { swapper->set_gradient("w", gradient(DType::bf16, {3, 4})); }));
   EXPECT_TRUE(refused({"\"w\"", "f32", "gradient_type"},
                       [&] { swapper->set_gradient("w", gradient(DType::f32, {12})); }));
   EXPECT_TRUE(refused({"\"w\"", "f16"},

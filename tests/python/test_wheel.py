@@ -27,6 +27,8 @@ def test_a_wheel_carries_its_libraries_and_runs_the_readme(root, tmp_path_factor
     libraries = re.findall(r"(lib\S+?)\.so\S* => (\S+)", run("ldd", *package.glob("_core*.so")))
     foreign = {name for name, path in libraries if not path.startswith(str(package))}
     assert foreign <= {"libc", "libm", "libstdc++", "libgcc_s", "libdl", "librt", "libpthread"}
+    # Python or torch may bring a C++ runtime that is older than the compiler's.
+    assert "GLIBCXX" not in run("readelf", "--version-info", *package.glob("_core*.so"))
 
     # torch is lent to the new environment rather than downloaded again.
     (package.parent / "torch.pth").write_text(str(Path(torch.__file__).parent.parent))

@@ -222,9 +222,8 @@ TEST_F(SafetensorsFiles, MisusingTheWriterIsRefusedAndLosesNothing) {
   EXPECT_TRUE(fails_with(invalid, {"\"w\"", "already"}, [&] { writer.write("w", two, 1); }));
   EXPECT_TRUE(fails_with(invalid, {"\"w\"", "already"}, [&] { writer.write("w", two, 3); }));
   EXPECT_TRUE(fails_with(invalid, {"\"w\"", "the end"}, [&] { writer.write("w", two, 5); }));
-  EXPECT_TRUE(fails_with(invalid, {"u8[3, 2]"}, [&] {
-    writer.write("w", {six.data(), DType::u8, {3, 2}});
-  }));
+  EXPECT_TRUE(fails_with(invalid, {"u8[3, 2]"},
+                         [&] { writer.write("w", {six.data(), DType::u8, {3, 2}}); }));
   EXPECT_TRUE(fails_with(ErrorCode::unknown_id, {"\"x\""}, [&] { writer.write("x", two); }));
   EXPECT_TRUE(fails_with(ErrorCode::invalid_state, {"\"w\"", "2 of 6"}, [&] { writer.finish(); }));
   EXPECT_TRUE(read_all(folder) == saved);

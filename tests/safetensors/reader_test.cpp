@@ -51,7 +51,8 @@ RC_GTEST_PROP(SafetensorsSplits, AShareIsTheElementsThatItsRankOwns, ()) {
   std::iota(values.begin(), values.end(), 0.0F);
   const auto bytes = std::as_bytes(std::span(values));
   Bytes data(bytes.size());
-  std::ranges::transform(bytes, data.begin(), std::to_integer<std::uint8_t>);
+  std::ranges::transform(bytes, data.begin(),
+                         [](std::byte byte) { return std::to_integer<std::uint8_t>(byte); });
   // The padding leaves the data at any alignment.
   write_raw(dir / "w.safetensors",
             R"({"w":{"dtype":"F32","shape":)" + describe(DType::f32, shape).substr(3) +
@@ -268,7 +269,7 @@ TEST_P(SafetensorsOnGpu, WeightsKeptOnTheHostNeverOpenTheGpu) {
   save_counting(dir.path(), {1000});
   SafetensorsReader reader(dir.path(), {.io = io()});
   const auto uses_gpu = [&] {
-    return std::ranges::count(reader.report().capabilities, "GPU", &Capability::name) > 0;
+    return std::ranges::contains(reader.report().capabilities, "GPU", &Capability::name);
   };
   const LoadItem item{"w"};
   EXPECT_TRUE(reader.load({&item, 1}).front().view.place.on_host());

@@ -24,7 +24,7 @@ Bytes read_everything(const StoreReader& reader) {
       Bytes values(bytes_of(dtype, info.count));
       const FieldRead item{info.id, field, {values.data(), dtype, {info.count}}};
       reader.read({&item, 1});
-      all.insert(all.end(), values.begin(), values.end());
+      all.append_range(values);
     }
   }
   return all;

@@ -61,8 +61,8 @@ class FaultSchedule {
     const std::string_view message = error.what();
     check(disk_.explains(error.code()), "nothing explains this {} error: {}", name_of(error.code()),
           message);
-    check(!error.file().empty() && message.find(error.file()) != std::string::npos,
-          "this error names no file: {}", message);
+    check(!error.file().empty() && message.contains(error.file()), "this error names no file: {}",
+          message);
     ++tally_["named errors"];
   }
 

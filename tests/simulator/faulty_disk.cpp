@@ -30,7 +30,7 @@ class FaultyDisk::Backend final : public aio::Backend {
   Backend(FaultyDisk& disk, int doorbell) : disk_(disk), doorbell_(doorbell) {}
 
   void submit(std::span<aio::Request* const> requests) override {
-    in_flight_.insert(in_flight_.end(), requests.begin(), requests.end());
+    in_flight_.append_range(requests);
   }
 
   void reap(std::vector<aio::Request*>& finished) override {

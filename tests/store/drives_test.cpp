@@ -42,15 +42,12 @@ TEST_F(DrivesTest, AnyOtherSetIsRefusedAndHarmsNothing) {
   EXPECT_TRUE(fails_with(ErrorCode::missing_file, {"drive 1"}, [&] { open({"unmounted", "b"}); }));
   EXPECT_TRUE(fails_with(ErrorCode::missing_file, {"drive 1"}, [&] { open({"y"}); }));
   EXPECT_TRUE(fails_with(ErrorCode::layout_mismatch, {"another store"}, [&] { open({"a", "y"}); }));
-  EXPECT_TRUE(fails_with(ErrorCode::layout_mismatch, {"the same drive"}, [&] {
-    open({"a", "b", "twin"});
-  }));
-  EXPECT_TRUE(fails_with(ErrorCode::layout_mismatch, {"extra"}, [&] {
-    open({"a", "b", "extra"});
-  }));
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"twice"}, [&] {
-    open({"a", "b", "b/../a/"});
-  }));
+  EXPECT_TRUE(fails_with(ErrorCode::layout_mismatch, {"the same drive"},
+                         [&] { open({"a", "b", "twin"}); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::layout_mismatch, {"extra"}, [&] { open({"a", "b", "extra"}); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::invalid_argument, {"twice"}, [&] { open({"a", "b", "b/../a/"}); }));
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"paths"}, [&] { open({}); }));
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"~"}, [&] { Store({.paths = {"~/run"}}); }));
   Store store = open({"b", "a"});

@@ -76,9 +76,8 @@ TEST_P(TensorsTest, BadRequestsAreRefusedByNameAndChangeNothing) {
   EXPECT_TRUE(refused("pass the end", [&] { store.put_range("t", 1, view_of(out)); }));
   EXPECT_TRUE(refused("pass the end", [&] { store.get_range("t", ~0ULL, view_of(out)); }));
   EXPECT_TRUE(refused("no memory", [&] { store.put("t", {nullptr, DType::f32, {3}}); }));
-  EXPECT_TRUE(refused("2^48", [&] {
-    store.put("t", {out.data(), DType::f32, {1ULL << 40U, 1ULL << 40U}});
-  }));
+  EXPECT_TRUE(refused(
+      "2^48", [&] { store.put("t", {out.data(), DType::f32, {1ULL << 40U, 1ULL << 40U}}); }));
   EXPECT_TRUE(refused("empty", [&] { store.put("", view_of(out)); }));
   EXPECT_TRUE(refused("1024", [&] { store.put(std::string(1025, 'x'), view_of(out)); }));
   const std::vector<PutItem> half_bad = {{"t", view_of(out)}, {"u", {nullptr, DType::f32, {1}}}};

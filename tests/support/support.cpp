@@ -91,9 +91,7 @@ fs::path newest_manifest(const fs::path& directory) {
     action();
   } catch (const Error& error) {
     const std::string_view message = error.what();
-    const auto appears = [&](const std::string& word) {
-      return message.find(word) != std::string::npos;
-    };
+    const auto appears = [&](const std::string& word) { return message.contains(word); };
     if (error.code() == code && std::ranges::all_of(words, appears))
       return ::testing::AssertionSuccess();
     return ::testing::AssertionFailure() << "it threw " << name_of(error.code()) << ": " << message;
@@ -147,7 +145,7 @@ bool has_backend(const std::string& name) {
 }
 
 bool is_on_tmpfs(const fs::path& path) {
-  struct statfs facts {};
+  struct statfs facts{};
   return ::statfs(path.c_str(), &facts) == 0 && facts.f_type == TMPFS_MAGIC;
 }
 

@@ -122,9 +122,8 @@ TEST_F(DriverTest, AnIncompleteModelIsRefused) {
   const zero3::DriverOptions options{{.paths = {dir.path()}}};
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, {"layer 0"},
                          [&] { zero3::Driver(options, rules, {zero3::Layer{}}); }));
-  EXPECT_TRUE(fails_with(ErrorCode::duplicate_id, {"0.0"}, [&] {
-    zero3::Driver(options, rules, {make_layer(0), make_layer(0)});
-  }));
+  EXPECT_TRUE(fails_with(ErrorCode::duplicate_id, {"0.0"},
+                         [&] { zero3::Driver(options, rules, {make_layer(0), make_layer(0)}); }));
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ constexpr std::uint64_t most_tensors = 1U << 24U;
 constexpr std::array percentiles = {50, 90, 99};
 
 bool wants(const BenchIoOptions& options, std::string_view mode) {
-  return std::ranges::count(options.modes, mode) > 0;
+  return std::ranges::contains(options.modes, mode);
 }
 
 /// A figure that was not asked for is null.

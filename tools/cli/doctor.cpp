@@ -15,7 +15,7 @@ namespace swapline::cli {
 namespace {
 
 Capability examine_file_system(const std::filesystem::path& directory) {
-  struct statfs facts {};
+  struct statfs facts{};
   if (::statfs(directory.c_str(), &facts) != 0) throw system_error(errno, "examine", directory);
   const std::string room = format_size(facts.f_bavail * facts.f_bsize) + " free";
   const std::string remedy = "use a directory on a local NVMe drive";

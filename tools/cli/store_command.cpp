@@ -76,9 +76,8 @@ inspect::IdFilter filter_of(const std::vector<std::string>& filters) {
   if (filters.empty()) return {};
   const auto passes = [filters](const std::string& id) {
     return std::ranges::any_of(filters, [&](const std::string& filter) {
-      return id.find(filter) != std::string::npos ||
-             (filter.find_first_of("*?") != std::string::npos &&
-              ::fnmatch(filter.c_str(), id.c_str(), 0) == 0);
+      return id.contains(filter) || (filter.find_first_of("*?") != std::string::npos &&
+                                     ::fnmatch(filter.c_str(), id.c_str(), 0) == 0);
     });
   };
   return [passes](const SwapInfo& info) {

@@ -32,7 +32,7 @@ Place parse_place(const std::string& text) {
 }
 
 Buffer::Buffer(Place place, std::size_t size) : place_(place) {
-  struct sysinfo machine {};
+  struct sysinfo machine{};
   ::sysinfo(&machine);
   if (!place.on_host()) {
     memory_ = aio::cuda_runtime()->allocate(place.gpu, size);
