@@ -3,6 +3,8 @@ find_package(rapidcheck REQUIRED)
 
 # The tests' own code is not worth the compile time of full optimisation.
 add_compile_options($<$<CONFIG:Release>:-O1> -Wno-sign-compare)
+# Half of a file's compile time goes to the standard library, so files are compiled in batches.
+set(CMAKE_UNITY_BUILD ON)
 
 add_library(swapline_test_support STATIC
   golden/specimens.cpp
@@ -24,13 +26,6 @@ add_executable(swapline_tests main.cpp ${test_sources})
 target_link_libraries(swapline_tests PRIVATE swapline_test_support swapline::zero3 rapidcheck)
 set_source_files_properties(golden/golden_test.cpp PROPERTIES
   COMPILE_DEFINITIONS SWAPLINE_GOLDEN="${CMAKE_CURRENT_SOURCE_DIR}/golden")
-
-# Not in the release build, since clang-tidy reads its commands and cannot use GCC's headers.
-if(SWAPLINE_SANITIZERS)
-  target_precompile_headers(swapline PRIVATE <algorithm> <map> ../aio/engine.hpp ../aio/fail.hpp)
-  target_precompile_headers(swapline_test_support PRIVATE support/support.hpp)
-  target_precompile_headers(swapline_tests PRIVATE support/support.hpp)
-endif()
 
 include(GoogleTest)
 set(discovery NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)

@@ -7,4 +7,5 @@ git ls-files -z '*.cpp' '*.hpp' '*.cu' | xargs -0 clang-format-22 --dry-run --We
 ruff check
 ruff format --check
 mypy
-run-clang-tidy-22 -p build -quiet -j "$(nproc)" "^$PWD/(?!build).*\.cpp$"
+cmake --preset lint --log-level=warning
+run-clang-tidy-22 -p build-lint -quiet -j "$(nproc)" "^$PWD/(?!build).*\.cpp$" '^(?!.*nanobind).*/Unity/'

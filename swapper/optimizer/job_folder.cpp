@@ -8,7 +8,7 @@
 namespace swapline::optimizer {
 namespace {
 
-constexpr const char* section_name = "ranks";
+constexpr const char* ranks_section = "ranks";
 
 Paths subdirectories(Paths job, unsigned rank) {
   for (std::filesystem::path& path : job) path /= rank_directory(rank);
@@ -16,7 +16,7 @@ Paths subdirectories(Paths job, unsigned rank) {
 }
 
 std::pair<CheckpointKey, std::uint64_t> key_and_owner(const store::Manifest& manifest) {
-  const auto section = manifest.sections.find(section_name);
+  const auto section = manifest.sections.find(ranks_section);
   if (section == manifest.sections.end()) return {{0, manifest.info.number, 1}, 0};
   store::Decoder in(section->second.bytes, manifest.file);
   const auto key = in.fixed<CheckpointKey>();
@@ -43,7 +43,7 @@ void add_key(store::Manifest& manifest, const CheckpointKey& key, unsigned rank)
   store::Encoder out;
   out.fixed(key);
   out.number(rank);
-  manifest.sections[section_name].bytes = std::move(out.bytes);
+  manifest.sections[ranks_section].bytes = std::move(out.bytes);
 }
 
 bool holds_store(const Paths& paths) {

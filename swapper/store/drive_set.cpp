@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view magic = "SWPLDATA";
+constexpr std::string_view data_magic = "SWPLDATA";
 
 struct Header {
   StoreId store_id;
@@ -41,7 +41,7 @@ Candidate examine(aio::Engine& engine, const fs::path& directory) {
   }
   const aio::File file(path, O_RDONLY);
   const std::string block = read_start(engine, file, block_bytes);
-  Decoder in(unseal(magic, block, path), path);
+  Decoder in(unseal(data_magic, block, path), path);
   Header header{in.fixed<StoreId>(), 0, 0};
   header.drive_count = in.number_below(most_drives + 1);
   header.index = in.number_below(header.drive_count);
@@ -77,7 +77,7 @@ void create(aio::Engine& engine, const std::vector<fs::path>& directories, bool 
     out.fixed(manifest.store_id);
     out.number(directories.size());
     out.number(manifest.drive_paths.size());
-    std::string block = seal(magic, out.bytes);
+    std::string block = seal(data_magic, out.bytes);
     block.resize(block_bytes);
     publish_file(engine, directory / data_name, block, durable);
     manifest.drive_paths.push_back(directory);

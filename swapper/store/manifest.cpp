@@ -8,7 +8,7 @@
 namespace swapline::store {
 namespace {
 
-constexpr std::string_view magic = "SWPLMNFT";
+constexpr std::string_view manifest_magic = "SWPLMNFT";
 
 void encode_extents(Encoder& out, const std::vector<ExtentRef>& extents) {
   out.number(extents.size());
@@ -88,7 +88,7 @@ std::string encode_manifest(const Manifest& manifest) {
     out.text(section.bytes);
     encode_extents(out, section.extents);
   }
-  std::string sealed = seal(magic, out.bytes, manifest.version);
+  std::string sealed = seal(manifest_magic, out.bytes, manifest.version);
   if (sealed.size() > largest_manifest) {
     fail(ErrorCode::invalid_argument, "the manifest would take {}; the limit is {}",
          format_size(sealed.size()), format_size(largest_manifest));
@@ -98,7 +98,7 @@ std::string encode_manifest(const Manifest& manifest) {
 
 Manifest decode_manifest(std::string_view bytes, const std::filesystem::path& file,
                          const AdoptExtent& adopt) {
-  Decoder in(unseal(magic, bytes, file), file);
+  Decoder in(unseal(manifest_magic, bytes, file), file);
   Manifest manifest{.store_id = in.fixed<StoreId>(), .file = file, .version = version_of(bytes)};
   manifest.info.number = in.number();
   manifest.info.name = in.text();

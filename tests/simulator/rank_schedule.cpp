@@ -10,14 +10,14 @@ namespace {
 
 using namespace swapline::testing;
 
-constexpr std::uint64_t count = 3000;
+constexpr std::uint64_t elements = 3000;
 constexpr std::uint64_t most_steps = 6;
 
 template <class T>
 std::vector<T> share_of(const std::vector<T>& whole, const Ranks& ranks) {
-  const std::uint64_t width = whole.size() / count;
-  return {whole.begin() + count * ranks.rank / ranks.count * width,
-          whole.begin() + count * (ranks.rank + 1) / ranks.count * width};
+  const std::uint64_t width = whole.size() / elements;
+  return {whole.begin() + elements * ranks.rank / ranks.count * width,
+          whole.begin() + elements * (ranks.rank + 1) / ranks.count * width};
 }
 
 /// A job that shards one parameter, on a disk that fails loudly. Each step's checkpoint has a
@@ -27,8 +27,8 @@ class RankSchedule {
   RankSchedule(std::uint64_t seed, Tally& tally)
       : dice_(seed), tally_(tally), disk_(root_.path(), dice_.seed(), tally) {
     if (dice_.one_in(3)) paths_.push_back(root_ / "second");
-    saved_[0] = {DType::bf16, DType::bf16, count, 0,
-                 narrowed(random_floats(count, 0), DType::bf16)};
+    saved_[0] = {DType::bf16, DType::bf16, elements, 0,
+                 narrowed(random_floats(elements, 0), DType::bf16)};
   }
 
   void run() {
@@ -71,8 +71,10 @@ class RankSchedule {
                               .tile_elements = 1024},
                              AdamW{});
     const Shape shape = {weights.size() / 2};
-    const FlatMember member{
-        {weights.data(), DType::bf16, shape}, "w", Shape{count}, count * ranks.rank / ranks.count};
+    const FlatMember member{{weights.data(), DType::bf16, shape},
+                            "w",
+                            Shape{elements},
+                            elements * ranks.rank / ranks.count};
     swapper.add_flat_partition(0, {&member, 1}, ranks.rank);
     const std::optional<Resumed> resumed = swapper.resume();
     std::vector model = {go_on_from(resumed ? std::stoull(resumed->extra) : 0)};
@@ -81,7 +83,7 @@ class RankSchedule {
           "rank {} has wrong state", ranks.rank);
 
     for (std::uint64_t serial = first_serial_; serial < first_serial_ + steps; ++serial) {
-      model[0].gradient = narrowed(random_floats(count, serial), DType::bf16);
+      model[0].gradient = narrowed(random_floats(elements, serial), DType::bf16);
       const Bytes gradient = share_of(*model[0].gradient, ranks);
       step_in_ram(model, {AdamW{}}, {});
       save_as(serial, model[0]);

@@ -11,15 +11,15 @@ namespace {
 using inspect::CheckpointStatus;
 using inspect::Health;
 
-Json json_of(const CheckpointInfo& info) {
+Json checkpoint_json(const CheckpointInfo& info) {
   return {{"number", info.number},
           {"name", info.name},
           {"step", info.step},
           {"unix_seconds", info.unix_seconds}};
 }
 
-Json json_of(const CheckpointStatus& status) {
-  Json json = json_of(status.info);
+Json status_json(const CheckpointStatus& status) {
+  Json json = checkpoint_json(status.info);
   json.update({{"is_checkpoint", status.is_checkpoint},
                {"ranks", status.ranks},
                {"missing_ranks", status.missing_ranks},
@@ -29,11 +29,11 @@ Json json_of(const CheckpointStatus& status) {
   return json;
 }
 
-Json json_of(const Health& health) {
+Json health_json(const Health& health) {
   Json json = {
       {"has_writer", health.has_writer}, {"checkpoints", Json::array()}, {"damage", Json::array()}};
   for (const CheckpointStatus& status : health.checkpoints)
-    json["checkpoints"].push_back(json_of(status));
+    json["checkpoints"].push_back(status_json(status));
   for (const inspect::Damage& one : health.damage) {
     json["damage"].push_back({{"id", one.id},
                               {"file", one.file},
@@ -94,7 +94,7 @@ void print_verdict(const Health& health, double seconds, bool saw_all) {
 
 void report_deleted(const std::vector<CheckpointInfo>& deleted, bool as_json) {
   Json all = Json::array();
-  for (const CheckpointInfo& info : deleted) all.push_back(json_of(info));
+  for (const CheckpointInfo& info : deleted) all.push_back(checkpoint_json(info));
   if (as_json) return print_json({{"deleted", all}});
   for (const CheckpointInfo& info : deleted) print(fmt::format("Deleted {}.\n", describe(info)));
   if (deleted.empty()) print("That is the newest checkpoint already.\n");
@@ -107,7 +107,7 @@ void copy(const CheckpointsOptions& options) {
       inspect::copy_checkpoint(target_of(options.store), *options.copy_to, work.settings);
   work.pause();
   if (options.json)
-    return print_json({{"path", options.copy_to->native()}, {"copied", json_of(copied)}});
+    return print_json({{"path", options.copy_to->native()}, {"copied", status_json(copied)}});
   print(fmt::format("Copied {}, {} in all, to {}.\n", describe(copied.info),
                     format_size(copied.bytes), printable(options.copy_to->native())));
 }
@@ -121,9 +121,9 @@ Exit verify(const StoreCommand& options) {
   const double seconds = stopwatch.seconds();
   work.pause();
   if (options.json) {
-    Json json = json_of(health);
+    Json json = health_json(health);
     const std::optional<CheckpointInfo> whole = health.newest_whole();
-    json.update({{"newest_whole", whole ? json_of(*whole) : Json()},
+    json.update({{"newest_whole", whole ? checkpoint_json(*whole) : Json()},
                  {"bytes_checked", health.bytes_checked},
                  {"seconds", seconds}});
     print_json(json);
@@ -144,7 +144,7 @@ Exit checkpoints(const CheckpointsOptions& options) {
   const inspect::Target target = target_of(store);
   if (!store.checkpoint) {
     const Health health = inspect::list_checkpoints(target);
-    options.json ? print_json(json_of(health)) : print_health(health, false);
+    options.json ? print_json(health_json(health)) : print_health(health, false);
     return health.damage.empty() ? Exit::fine : Exit::found;
   }
   Work work(options, "verifying what stays");

@@ -8,7 +8,7 @@ namespace {
 
 using inspect::Difference;
 
-Json json_of(const std::vector<Difference>& differences) {
+Json differences_json(const std::vector<Difference>& differences) {
   Json all = Json::array();
   for (const Difference& one : differences) {
     Json& json = all.emplace_back(Json{{"id", one.id}, {"field", one.field}});
@@ -68,8 +68,8 @@ Exit diff(const DiffOptions& options) {
   work.pause();
   if (options.json) {
     print_json({{"fields_compared", comparison.fields},
-                {"differences", json_of(comparison.differences)},
-                {"uncompared", json_of(comparison.uncompared)}});
+                {"differences", differences_json(comparison.differences)},
+                {"uncompared", differences_json(comparison.uncompared)}});
   } else {
     print_comparison(comparison);
   }
