@@ -53,29 +53,46 @@ class [[nodiscard]] Task {
   Handle handle_;
 };
 
-/// A coroutine that starts at once and frees itself.
-struct Detached {
+/// A coroutine that frees itself.
+///
+/// It must not start within the call that creates it. GCC 16 counts that call and the body as two
+/// owners of the frame, without atomics, so a body that moved to another thread would race with it.
+class [[nodiscard]] Detached {
+ public:
   struct promise_type {
-    static Detached get_return_object() { return {}; }
-    static std::suspend_never initial_suspend() { return {}; }
+    Detached get_return_object() {
+      return Detached(std::coroutine_handle<promise_type>::from_promise(*this));
+    }
+    static std::suspend_always initial_suspend() { return {}; }
     static std::suspend_never final_suspend() noexcept { return {}; }
     static void return_void() {}
     static void unhandled_exception() { std::terminate(); }
   };
+
+  /// Runs it here until it first suspends.
+  void start() && { handle_.resume(); }
+
+ private:
+  explicit Detached(std::coroutine_handle<> handle) : handle_(handle) {}
+
+  std::coroutine_handle<> handle_;
 };
 
 /// Runs `task` here until it first suspends. Once it has ended and released all that it held,
 /// calls `finished` with its exception, or with null.
 template <class Callback>
-Detached spawn(Task task, Callback finished) {
-  std::exception_ptr error;
-  try {
-    Task running = std::move(task);
-    co_await running;
-  } catch (...) {
-    error = std::current_exception();
-  }
-  finished(std::move(error));
+void spawn(Task task, Callback finished) {
+  constexpr auto supervise = [](Task given, Callback report) static -> Detached {
+    std::exception_ptr error;
+    try {
+      Task running = std::move(given);
+      co_await running;
+    } catch (...) {
+      error = std::current_exception();
+    }
+    report(std::move(error));
+  };
+  supervise(std::move(task), std::move(finished)).start();
 }
 
 }  // namespace swapline::aio

@@ -16,7 +16,7 @@ class ThreadBackend final : public Backend {
         threads_("swapline-pio", std::min(setup.depth, most_blocking_threads)) {}
 
   void submit(std::span<Request* const> requests) override {
-    for (Request* request : requests) serve(*request);
+    for (Request* request : requests) serve(*request).start();
   }
 
   void reap(std::vector<Request*>& finished) override {

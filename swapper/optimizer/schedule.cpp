@@ -25,7 +25,7 @@ void Schedule::add(std::list<Job> jobs) {
     lanes_ += new_lanes;
     waiting_.splice(waiting_.end(), jobs);
   }
-  for (; new_lanes > 0; --new_lanes) run_lane();
+  for (; new_lanes > 0; --new_lanes) run_lane().start();
 }
 
 aio::Detached Schedule::run_lane() {
@@ -33,8 +33,7 @@ aio::Detached Schedule::run_lane() {
   while (const Job* const job = next_job()) {
     std::exception_ptr error;
     try {
-      aio::Task task = naming_tile(layout_, *job->tile, job->work());
-      co_await task;
+      co_await naming_tile(layout_, *job->tile, job->work());
     } catch (...) {
       error = std::current_exception();
     }

@@ -100,7 +100,7 @@ void PieceIo::dispatch(Queue& queue) {
     queue.short_runs_in_flight += run.is_short ? 1 : 0;
     queue.bytes_in_flight += run.bytes;
     queue.window_in_use += run.in_place ? 0 : run.bytes;
-    perform(queue, std::move(run));
+    perform(queue, std::move(run)).start();
   }
 }
 

@@ -1,8 +1,13 @@
 #pragma once
 
 #include <gtest/gtest.h>
+
+// RapidCheck uses std::aligned_storage, which C++23 deprecates.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 #include <rapidcheck.h>
 #include <rapidcheck/gtest.h>
+#pragma GCC diagnostic pop
 
 namespace swapline::testing {
 

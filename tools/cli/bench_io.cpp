@@ -10,7 +10,7 @@
 namespace swapline::cli {
 namespace {
 
-constexpr std::uint64_t most_tensors = 1U << 24U;
+constexpr std::uint64_t most_io_tensors = 1U << 24U;
 constexpr std::array percentiles = {50, 90, 99};
 
 bool wants(const BenchIoOptions& options, std::string_view mode) {
@@ -96,10 +96,10 @@ std::vector<IoTrial::Settings> plan_trials(const BenchIoOptions& options) {
     const std::uint64_t size = std::min(wanted_size, options.size);
     if (size == 0)
       fail(ErrorCode::invalid_argument, "--size and --tensor-size must be at least 1 byte");
-    if (options.size / size > most_tensors) {
+    if (options.size / size > most_io_tensors) {
       fail(ErrorCode::invalid_argument,
            "{} in tensors of {} makes more than the limit of {} tensors", format_size(options.size),
-           format_size(size), most_tensors);
+           format_size(size), most_io_tensors);
     }
     for (const std::string& backend : options.backends) {
       for (const unsigned depth : options.depths) {
