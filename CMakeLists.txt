@@ -21,12 +21,18 @@ set(CMAKE_CXX_STANDARD 23)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# Half of a file's compile time goes to the standard library, so files are compiled in batches.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
+
 add_compile_options(-Wall -Wextra -Wshadow)
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)  # It takes a batch for a header.
 if(SWAPLINE_SANITIZERS)
   add_compile_options(-fsanitize=${SWAPLINE_SANITIZERS} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${SWAPLINE_SANITIZERS})
@@ -70,6 +76,9 @@ target_link_libraries(swapline PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann
 add_subdirectory(aio)
 add_subdirectory(swapper)
 add_subdirectory(zero3)
+# The simulator's mutants replace these, so each needs an object file of its own.
+set_source_files_properties(swapper/store/directory.cpp swapper/store/drives.cpp
+  swapper/store/encoding.cpp swapper/store/history.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # For programs in this tree that reach below the public headers.
 add_library(swapline_internal INTERFACE)

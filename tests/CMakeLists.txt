@@ -3,8 +3,6 @@ find_package(rapidcheck REQUIRED)
 
 # The tests' own code is not worth the compile time of full optimisation.
 add_compile_options($<$<CONFIG:Release>:-O1> -Wno-sign-compare)
-# Half of a file's compile time goes to the standard library, so files are compiled in batches.
-set(CMAKE_UNITY_BUILD ON)
 
 add_library(swapline_test_support STATIC
   golden/specimens.cpp

@@ -15,7 +15,7 @@ def run(*command, **options):
 def test_a_wheel_carries_its_libraries_and_runs_the_readme(root, tmp_path_factory):
     work = tmp_path_factory.mktemp("wheel")
     pip = (sys.executable, "-m", "pip")
-    cache = f"--config-settings=build-dir={root / 'build/wheel'}"
+    cache = f"--config-settings=build-dir={root / 'build-wheel'}"
     run(*pip, "wheel", "--no-deps", "--no-build-isolation", cache, "--wheel-dir", work, root)
     run(sys.executable, "-m", "venv", "--without-pip", work / "venv")
     python = work / "venv/bin/python"
