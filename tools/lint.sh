@@ -8,4 +8,5 @@ ruff check
 ruff format --check
 mypy
 cmake --preset lint --log-level=warning
-run-clang-tidy-22 -p build-lint -quiet -j "$(nproc)" "^$PWD/(?!build).*\.cpp$" '^(?!.*nanobind).*/Unity/'
+run-clang-tidy-22 -p build-lint -quiet -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option \
+  "^$PWD/(?!build).*\.cpp$" '^(?!.*nanobind).*/Unity/'

@@ -7,7 +7,7 @@ declare -A packages=(
            nlohmann-json3-dev libcli11-dev libopenblas-dev libgtest-dev libgmock-dev
            librapidcheck-dev libbenchmark-dev libopenmpi-dev openmpi-bin"
   [test]="bindfs e2fsprogs ccache git python3 python3-dev python3-venv"
-  [lint]="clang-22 clang-format-22 clang-tidy-22 libfuse3-dev"
+  [lint]="clang-format-22 clang-tidy-22 libfuse3-dev"
   [fuzz]="clang-22 libclang-rt-22-dev"
   [bench]="fio e2fsprogs libfuse3-dev"
 )
