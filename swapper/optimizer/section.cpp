@@ -87,7 +87,7 @@ class SectionWriter {
     write_all(tile.segments);
     out_.number((tile.state.extent ? has_snapshot : 0U) | (tile.weights.extent ? has_weights : 0U) |
                 (tile.state.dirty || tile.weights.dirty ? is_stale : 0U));
-    extents_.append_range(tile.saved_extents());
+    std::ranges::move(tile.saved_extents(), std::back_inserter(extents_));
     out_.number(tile.log_room);
     write_all(tile.log);
   }
