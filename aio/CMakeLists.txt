@@ -14,7 +14,6 @@ target_sources(swapline PRIVATE
   disk_queue.cpp
   engine.cpp
   error.cpp
-  evicting_copy.cpp
   file.cpp
   file_io.cpp
   fork.cpp
@@ -23,6 +22,7 @@ target_sources(swapline PRIVATE
   operations.cpp
   pool.cpp
   trace.cpp
+  uncached_copy.cpp
   units.cpp)
 
 if(SWAPLINE_WITH_CUDA)

@@ -7,10 +7,10 @@
 #include <cerrno>
 #include <cstring>
 
-#include "aio/evicting_copy.hpp"
 #include "aio/fail.hpp"
 #include "aio/seams.hpp"
 #include "aio/trace.hpp"
+#include "aio/uncached_copy.hpp"
 
 namespace swapline::aio {
 namespace {
@@ -90,6 +90,11 @@ Task DiskQueue::transfer(Direction direction, FileRange range) {
     enqueue(jobs);
   }
   co_await join;
+}
+
+void DiskQueue::stage(std::byte* to, const std::byte* from, std::size_t size) const {
+  if (writes_end_in_bursts_) return streaming_copy(to, from, size);
+  std::memcpy(to, from, size);
 }
 
 void DiskQueue::unstage(std::byte* to, const std::byte* from, std::size_t size) const {

@@ -39,8 +39,9 @@ class DiskQueue {
   Backend& backend() { return *backend_; }
   const IoReport& report() const { return report_; }
   unsigned depth() const { return depth_; }
-  bool writes_end_in_bursts() const { return writes_end_in_bursts_; }
-  /// Copies out of staging that has just been read into, in the way that suits the drive.
+  /// Copy into staging that is about to be written, and out of staging that has just been read
+  /// into, in the way that suits the drive.
+  void stage(std::byte* to, const std::byte* from, std::size_t size) const;
   void unstage(std::byte* to, const std::byte* from, std::size_t size) const;
   std::uint64_t bytes_moved(Direction direction) const {
     return direction == Direction::read ? bytes_read_ : bytes_written_;

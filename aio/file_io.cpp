@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
 #include <limits>
 #include <optional>
 
@@ -117,7 +116,7 @@ class FileIo::Impl {
     const aio::Lease staging = co_await engine.pool.stage(lead + range.size);
     const FileRange blocks{range.file, range.offset - lead, staging.data(), staging.size(),
                            staging.size() - lead - range.size};
-    if (direction == Direction::write) std::memcpy(staging.data(), range.data, range.size);
+    if (direction == Direction::write) engine.disk.stage(staging.data(), range.data, range.size);
     co_await engine.disk.transfer(direction, blocks);
     if (direction == Direction::read) {
       engine.disk.unstage(range.data, staging.data() + lead, range.size);

@@ -18,10 +18,6 @@ constexpr std::uint64_t most_ahead = 32_MiB;
 // While this many short writes are in flight, further small pieces wait and gather.
 constexpr std::size_t most_short_writes = 2;
 
-// A drive that ends its writes in bursts is a CPU copying them, which is fastest from buffers that
-// are still in the cache. So it is written through only this much.
-constexpr std::uint64_t bursty_write_window = 24_MiB;
-
 /// Where a piece goes in a run that has `used` bytes so far.
 std::uint64_t packed_offset(std::uint64_t used, const Piece& piece) {
   return piece.size % block_bytes == 0 ? round_up(used) : used;
@@ -74,17 +70,9 @@ aio::Task PieceIo::write(std::vector<Piece> pieces) {
   co_await join;
 }
 
-/// The staging that one queue may use.
-std::uint64_t PieceIo::window_for(Direction direction) const {
-  const std::uint64_t staging = engine_.pool.staging_size();
-  if (direction == Direction::read) return staging / drives_.count();
-  if (!engine_.disk.writes_end_in_bursts()) return staging;
-  return std::min(staging, bursty_write_window * drives_.count());
-}
-
 void PieceIo::dispatch(Queue& queue) {
   const bool writing = &queue == &writes_;
-  const std::uint64_t window = window_for(writing ? Direction::write : Direction::read);
+  const std::uint64_t window = engine_.pool.staging_size() / (writing ? 1 : drives_.count());
   while (queue.runs_in_flight < engine_.disk.depth()) {
     const bool is_ahead = queue.demand.empty();
     if (is_ahead && (queue.ahead.empty() || queue.bytes_in_flight >= most_ahead)) return;
@@ -222,9 +210,10 @@ aio::Task PieceIo::write_packed(std::span<const Piece> pieces, bool in_place, Re
     const std::uint64_t offset = packed_offset(used, piece);
     if (!in_place) {
       std::memset(memory + used, 0, offset - used);
-      std::memcpy(memory + offset, piece.memory, piece.size);
+      engine_.disk.stage(memory + offset, piece.memory, piece.size);
     }
-    offsets_and_checksums.emplace_back(offset, checksum_of(memory + offset, piece.size));
+    // The original is now in the cache, which the copy may not be.
+    offsets_and_checksums.emplace_back(offset, checksum_of(piece.memory, piece.size));
     used = offset + piece.size;
   }
   const std::span blocks(memory, round_up(used));

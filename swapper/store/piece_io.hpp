@@ -51,7 +51,6 @@ class PieceIo {
     std::vector<std::exception_ptr> errors{};
   };
 
-  std::uint64_t window_for(Direction direction) const;
   void dispatch(Queue& queue);
   bool needs_no_staging(const Piece& piece) const;
   bool extend(Run& run, const Piece& piece, std::uint64_t at, std::uint64_t size) const;

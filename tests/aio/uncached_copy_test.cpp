@@ -1,4 +1,4 @@
-#include "aio/evicting_copy.hpp"
+#include "aio/uncached_copy.hpp"
 
 #include <cstring>
 
@@ -7,7 +7,7 @@
 namespace swapline::testing {
 namespace {
 
-TEST(EvictingCopy, IsAMemcpyAtEveryAlignment) {
+void expect_a_memcpy(decltype(aio::streaming_copy)& copy) {
   const Bytes random = random_bytes(17_KiB, 1);
   const auto source = std::as_bytes(std::span(random));
   for (const std::size_t size : {0_KiB, 16_KiB - 1, 16_KiB, 16_KiB + 1, 16_KiB + 63}) {
@@ -15,13 +15,17 @@ TEST(EvictingCopy, IsAMemcpyAtEveryAlignment) {
       for (std::size_t to = 0; to < 64; ++to) {
         std::vector copied(source.size(), std::byte{0xA5});
         std::vector expected = copied;
-        aio::evicting_copy(&copied[to], &source[from], size);
+        copy(&copied[to], &source[from], size);
         std::memcpy(&expected[to], &source[from], size);
         ASSERT_TRUE(copied == expected) << size << " bytes from " << from << " to " << to;
       }
     }
   }
 }
+
+TEST(StreamingCopy, IsAMemcpyAtEveryAlignment) { expect_a_memcpy(aio::streaming_copy); }
+
+TEST(EvictingCopy, IsAMemcpyAtEveryAlignment) { expect_a_memcpy(aio::evicting_copy); }
 
 }  // namespace
 }  // namespace swapline::testing
