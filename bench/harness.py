@@ -28,19 +28,26 @@ def run_json(*command: object) -> dict[str, Any]:
     return result
 
 
-def interleave(
+def take_turns(
     runners: Mapping[str, Callable[[], Figures]], rounds: int
-) -> dict[str, dict[str, float]]:
-    """Each runner's median figures. They take turns, since a disk's speed drifts, and in a new
-    order each round, so that none always inherits what another leaves behind."""
+) -> dict[str, list[Figures]]:
+    """Each runner's figures in each round. They take turns, since a disk's speed drifts, and in a
+    new order each round, so that none always inherits what another leaves behind."""
     samples: dict[str, list[Figures]] = {name: [] for name in runners}
     order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(runners), len(runners)):
             samples[name].append(runners[name]())
+    return samples
+
+
+def interleave(
+    runners: Mapping[str, Callable[[], Figures]], rounds: int
+) -> dict[str, dict[str, float]]:
+    """Each runner's median figures."""
     return {
         name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-        for name, runs in samples.items()
+        for name, runs in take_turns(runners, rounds).items()
     }
 
 

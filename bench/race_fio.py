@@ -3,14 +3,16 @@
 
 import argparse
 import itertools
+import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import geometric_mean, stdev
 
 import torch
 from fio import DIRECTIONS, ENGINES, LARGE_BLOCKS, on_new_files
-from harness import Figures, interleave, make_parser, print_table, run_json
+from harness import Figures, make_parser, print_table, run_json, take_turns
 
 import swapline
 
@@ -48,15 +50,25 @@ def run_python(args: argparse.Namespace, size: int, tensor_size: int) -> Figures
     return rates
 
 
+def compare(rates: Sequence[float], rivals: Sequence[float]) -> str:
+    """A disk may flip between two speeds, and a median with it, so these are geometric means."""
+    cell = f"{geometric_mean(rates) / 1e9:.2f}"
+    if rates is rivals:
+        return cell
+    ratios = [rate / rival for rate, rival in zip(rates, rivals, strict=True)]
+    ratio = geometric_mean(ratios)
+    spread = stdev(map(math.log, ratios)) if len(ratios) > 1 else math.inf
+    return f"{cell} ({ratio:.2f} ± {ratio * spread / math.sqrt(len(ratios)):.2f})"
+
+
 def race(runners: dict[str, Callable[[], Figures]], rounds: int) -> None:
-    medians = interleave(runners, rounds)
-    of_fio = [rate for name, rate in medians.items() if name.startswith("fio")]
-    best = {way: max(rate[way] for rate in of_fio) for way in DIRECTIONS}
-    rows = [
-        [name] + [f"{rate[way] / 1e9:.2f} ({rate[way] / best[way]:.2f}x)" for way in DIRECTIONS]
-        for name, rate in medians.items()
-    ]
-    print_table(["", "write, GB/s", "read, GB/s"], rows)
+    samples = take_turns(runners, rounds)
+    columns = []
+    for way in DIRECTIONS:
+        rates = {name: [run[way] for run in runs] for name, runs in samples.items()}
+        best = max((rates[name] for name in rates if name.startswith("fio")), key=geometric_mean)
+        columns.append([compare(one, best) for one in rates.values()])
+    print_table(["", "write, GB/s", "read, GB/s"], list(zip(runners, *columns, strict=True)))
 
 
 def main() -> None:
