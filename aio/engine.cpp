@@ -127,6 +127,12 @@ std::size_t Engine::run_size() const {
   return std::clamp(round_down(size, largest_slice), largest_slice, DiskQueue::largest_request);
 }
 
+std::size_t Engine::run_size(const File& file, bool in_place) const {
+  // A worker's own copy should fit its core's cache, and a small window should occupy every core.
+  if (file.route() == Route::workers) return largest_slice;
+  return in_place ? DiskQueue::largest_request : run_size();
+}
+
 IoReport Engine::report() {
   IoReport report = disk.report();
   if (devices.in_use()) report.capabilities.push_back(devices.probe());

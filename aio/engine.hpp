@@ -54,6 +54,8 @@ class Engine {
 
   /// Bytes to move in one request: large, but so that several fit into staging.
   std::size_t run_size() const;
+  /// The same for one file, from staging or `in_place`.
+  std::size_t run_size(const File& file, bool in_place = false) const;
 
   IoReport report();
 

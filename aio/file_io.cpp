@@ -94,7 +94,7 @@ class FileIo::Impl {
 
   Task move_in_runs(Direction direction, FileRange range) {
     if (range.size == 0) co_return;
-    const std::size_t run = engine.run_size();
+    const std::size_t run = engine.run_size(*range.file);
     const std::uint64_t base = round_down(range.offset);
     const std::uint64_t end = range.offset + range.size;
     const auto job = [=, this](std::size_t index) {

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+
 #include "aio/fail.hpp"
 #include "swapper/store/checksum.hpp"
 #include "swapper/store/directory.hpp"
@@ -95,6 +97,12 @@ void Drives::require_present(const Location& location) const {
   if (location.end() <= drive.size_at_open || location.end() <= drive.file.size()) return;
   throw file_error(ErrorCode::corrupt, drive.file.path(),
                    fmt::format("is truncated: it ends before byte {}", location.end()));
+}
+
+std::size_t Drives::run_size(bool in_place) const {
+  std::size_t size = 0;
+  for (const auto& drive : drives_) size = std::max(size, engine_.run_size(drive->file, in_place));
+  return size;
 }
 
 Capability Drives::direct_io() const {

@@ -29,6 +29,8 @@ class Drives {
   std::size_t count() const { return drives_.size(); }
   const aio::File& file(std::size_t drive) const { return drives_[drive]->file; }
   std::vector<double> shares() const { return meter_.shares(); }
+  /// The longest request that suits any of them.
+  std::size_t run_size(bool in_place) const;
   const StoreId& store_id() const { return store_id_; }
 
   /// The first drive's directory, which holds the manifests.

@@ -104,8 +104,7 @@ bool PieceIo::extend(Run& run, const Piece& piece, std::uint64_t at, std::uint64
   const bool in_place =
       needs_no_staging(piece) && (is_first || (run.in_place && at == run.bytes &&
                                                piece.memory == run.pieces.front().memory + at));
-  const std::uint64_t most = in_place ? aio::DiskQueue::largest_request : engine_.run_size();
-  if (!is_first && at + size > most) return false;
+  if (!is_first && at + size > drives_.run_size(in_place)) return false;
   // A long run that needs no copy is not given one for the sake of a neighbour.
   if (run.in_place && !in_place && run.bytes >= piece_bytes) return false;
   run.pieces.push_back(piece);

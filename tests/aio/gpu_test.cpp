@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <future>
+#include <set>
 #include <thread>
 
 #include "tests/support/faults.hpp"
@@ -63,6 +64,29 @@ TEST_P(GpuPipeline, AStreamWaitsForAReadFromTmpfs) {
   gpu->synchronize(place);
   EXPECT_TRUE(same(download(copied), data));
   store.wait_all();
+}
+
+TEST_P(GpuPipeline, TmpfsIsMovedInRequestsThatSuitOneCore) {
+  if (!roomy_tmpfs()) GTEST_SKIP() << "this needs 1 GiB in /dev/shm";
+  const TempDir in_memory("/dev/shm");
+  Faults faults;
+  Store store({.paths = {in_memory / "store"}, .durable = false, .io = faults.options(io())});
+  FileIo files(256_MiB, faults.options(io()));
+  Bytes data = random_bytes(16_MiB, 1);
+  const Array array = upload(data);
+  std::set<std::size_t> sizes;
+  faults.on_request([&](aio::Request& request) {
+    sizes.insert(request.size);
+    return std::nullopt;
+  });
+  for (const TensorView& view : {array.view, TensorView{data.data(), DType::u8, {data.size()}}}) {
+    store.put("t", view).wait();
+    store.get("t", view).wait();
+    files.write(in_memory / "plain", 0, view.data, data.size(), view.place).wait();
+    files.read(in_memory / "plain", 0, view.data, data.size(), view.place).wait();
+  }
+  faults.heal();
+  EXPECT_THAT(sizes, ::testing::ElementsAre(1_MiB));
 }
 
 TEST_P(GpuPipeline, PlainFilesAndRangesWork) {
