@@ -214,7 +214,7 @@ class SafetensorsWriter::Impl {
     const std::uint64_t end =
         to.offset + (slices.back().tag + slices.back().size) / from_bytes * to_bytes;
     const std::uint64_t base = round_down(start);
-    const std::size_t run = engine_.run_size(to.draft->direct);
+    const std::size_t run = engine_.run_size();
     const auto job = [&](std::size_t index) {
       const std::uint64_t first = std::max(start, base + index * run);
       return take_run({to.draft, first, to.converter},
