@@ -98,7 +98,7 @@ TEST_P(TensorsTest, SmallTensorsArePackedAndTheirIoIsCoalesced) {
   store.put(cut_up<PutItem>(data, 1000)).wait();
   store.get(cut_up<GetItem>(back, 1000)).wait();
   EXPECT_TRUE(same(back, data));
-  EXPECT_LT(*requests, 30);
+  EXPECT_LE(*requests, GetParam() == "tmpfs" ? 40 : 29);  // Runs on tmpfs end at 1 MiB.
   EXPECT_LT(store.stats().bytes_written, data.size() + 64_KiB);
 }
 
