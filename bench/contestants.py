@@ -6,7 +6,7 @@ import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -145,15 +145,21 @@ class Overlapped(Swapline):
 class DeepSpeed(Contestant):
     """ZeRO-3 with its optimizer state on NVMe, and its own CPU AdamW."""
 
+    def __init__(self, case: Case, folder: Path) -> None:
+        from deepspeed import ops
+
+        ops.__compatible_ops__["deepspeed_shm_comm"] = False  # One rank has no use for it.
+        # These compile on first use, for minutes, which is not a run's set-up.
+        for builder in (ops.op_builder.CPUAdamBuilder, ops.op_builder.AsyncIOBuilder):
+            builder().load(verbose=False)
+        super().__init__(case, folder)
+
     def tune(self, config: dict[str, Any]) -> None:
         pass
 
     def open(self, case: Case, folder: Path) -> None:
         import deepspeed
 
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = (
-            False  # One rank has no use for it.
-        )
         backend = "gloo" if case.device == "cpu" else "nccl"
         torch.distributed.init_process_group(
             backend, init_method=f"file://{folder}/rendezvous", rank=0, world_size=1
@@ -187,6 +193,11 @@ class TunedDeepSpeed(DeepSpeed):
         zero["offload_optimizer"].update(pipeline_read=True, pipeline_write=True, buffer_count=12)
         zero["offload_optimizer"]["pin_memory"] = Pace.noise.is_cuda
         config["aio"] = {"block_size": 1 << 20, "queue_depth": 32, "intra_op_parallelism": 2}
+
+
+def deepspeeds_best(results: Mapping[str, Figures], key: str) -> float:
+    """Settings that win on one drive can lose to the defaults on another."""
+    return min(one[key] for name, one in results.items() if name.startswith("DeepSpeed"))
 
 
 _own: list[Contestant] = []

@@ -13,7 +13,7 @@ from pathlib import Path
 import contestants as kinds
 import report
 import savers
-from contestants import Case, Contestant, Lane
+from contestants import Case, Contestant, Lane, deepspeeds_best
 from harness import Figures, interleave, make_parser, print_table, run_json
 from throttle import Rates, throttled
 
@@ -84,7 +84,7 @@ def race_steps(case: Case, args: argparse.Namespace) -> None:
     rows = []
     for name, free in results["unlimited"].items():
         steps = [
-            f"{one[name]['step']:.3g} ({one[TUNED]['step'] / one[name]['step']:.1f}x)"
+            f"{one[name]['step']:.3g} ({deepspeeds_best(one, 'step') / one[name]['step']:.1f}x)"
             for one in results.values()
         ]
         whole = (

@@ -15,18 +15,18 @@ import fio
 import race_fio
 import race_load
 import torch
-from contestants import Case, Lane
+from contestants import Case, Lane, deepspeeds_best
 from harness import Figures, interleave, make_parser, print_table
 from safetensors.torch import load_file
 from synthetic import Pace, build, finish, loss_of
 
 import swapline
 
-ALONE, TUNED = "The passes alone", "DeepSpeed, tuned"
-PLAIN, HIDDEN = "Swapline", "Swapline, overlap"
+ALONE, PLAIN, HIDDEN = "The passes alone", "Swapline", "Swapline, overlap"
 ENTRANTS = {
     ALONE: kinds.Contestant,
-    TUNED: kinds.TunedDeepSpeed,
+    "DeepSpeed, tuned": kinds.TunedDeepSpeed,
+    "DeepSpeed, defaults": kinds.DeepSpeed,
     PLAIN: kinds.Swapline,
     "Swapline, compact": kinds.Compact,
     HIDDEN: kinds.Overlapped,
@@ -90,17 +90,21 @@ def race_steps(args: argparse.Namespace) -> None:
         }
         whole = interleave(runners, args.rounds)
 
-    beyond = {name: one["iteration"] - whole[ALONE]["iteration"] for name, one in whole.items()}
-    rows = [[ALONE, "", "", f"{whole[ALONE]['iteration']:.2f}", ""]]
+    passes = whole[ALONE]["iteration"]
+    their_step, their_rest = (
+        deepspeeds_best(steps, "step"),
+        deepspeeds_best(whole, "iteration") - passes,
+    )
+    rows = [[ALONE, "", "", f"{passes:.2f}", ""]]
     for name in list(ENTRANTS)[1:]:
-        step = steps[name]["step"]
+        step, beyond = steps[name]["step"], whole[name]["iteration"] - passes
         rows.append(
             [
                 name,
-                "" if name == HIDDEN else f"{step:.2f} ({steps[TUNED]['step'] / step:.1f}x)",
+                "" if name == HIDDEN else f"{step:.2f} ({their_step / step:.1f}x)",
                 "" if name == HIDDEN else f"{steps[name]['cpu_ns']:.1f}",
                 f"{whole[name]['iteration']:.2f}",
-                f"{beyond[name]:.2f} ({beyond[name] / beyond[TUNED]:.1%})",
+                f"{beyond:.2f} ({beyond / their_rest:.1%})",
             ]
         )
     print_table(["200M, transformer", "Step", "CPU", "Iteration", "Beyond compute"], rows)
