@@ -16,6 +16,7 @@ constexpr unsigned coarsest_shift = 20;
 constexpr unsigned ceiling_shift = 19;
 constexpr unsigned shift_bits = 2;
 constexpr std::uint32_t quiet_nan = 0x7FC00000;
+constexpr std::int16_t bf16_infinity = f32_infinity >> 16U;
 
 template <bool squares>
 constexpr std::int32_t top_code = squares ? 255 : 127;
@@ -43,9 +44,11 @@ GroupRange range_for(const float* values) {
   std::uint32_t greatest = 0;
   std::uint32_t below_least = f32_magnitude;  // Zeros wrap around, and so do not count.
   for (std::uint32_t index = 0; index < compact_group; ++index) {
-    greatest = std::max(greatest, magnitude_of(values[index]));
-    if constexpr (squares) below_least = std::min(below_least, magnitude_of(values[index]) - 1);
+    const std::uint32_t magnitude = std::bit_cast<std::uint32_t>(values[index]) & f32_magnitude;
+    greatest = std::max(greatest, magnitude);
+    if constexpr (squares) below_least = std::min(below_least, magnitude - 1);
   }
+  greatest = std::min(greatest, quiet_nan);
   const std::uint32_t ceiling = (greatest + (1U << ceiling_shift) - 1) >> ceiling_shift;
   const std::uint32_t span = (ceiling << ceiling_shift) - std::min(below_least, greatest);
   const unsigned needed = squares ? std::bit_width(span / (top_code<squares> - 1)) : coarsest_shift;
@@ -58,10 +61,12 @@ void expand_groups(const std::uint8_t* __restrict codes, const GroupRange* range
   for (; groups > 0; --groups, codes += compact_group, values += compact_group) {
     const Grid grid(*ranges++, top_code<squares>);
     for (std::uint32_t index = 0; index < compact_group; ++index) {
-      const std::uint32_t code = codes[index];
-      const std::uint32_t level = code & top_code<squares>;
-      const std::uint32_t magnitude = level == 0 ? 0 : (level + grid.base) << grid.shift;
-      values[index] = std::bit_cast<float>(magnitude | (code - level) << 24U);
+      // At the top of a word, the code is widened once, and not once for each use.
+      const std::uint32_t code = std::uint32_t{codes[index]} << 24U;
+      const std::uint32_t sign = squares ? 0 : code & ~f32_magnitude;
+      const std::uint32_t above_base = (code ^ sign) >> (24 - grid.shift);
+      const std::uint32_t magnitude = above_base == 0 ? 0 : above_base + (grid.base << grid.shift);
+      values[index] = std::bit_cast<float>(sign | magnitude);
     }
   }
 }
@@ -69,42 +74,47 @@ void expand_groups(const std::uint8_t* __restrict codes, const GroupRange* range
 template <bool squares>
 void compress_groups(const float* __restrict values, std::uint8_t* __restrict codes,
                      GroupRange* ranges, std::size_t groups, Noise noise) {
-  for (std::uint32_t first = 0; first < groups * compact_group;
-       first += compact_group, codes += compact_group, values += compact_group) {
-    const Grid grid(*ranges++ = range_for<squares>(values), top_code<squares>);
+  // In a pass of their own, the ranges' long chains of operations overlap.
+  for (std::size_t group = 0; group < groups; ++group)
+    ranges[group] = range_for<squares>(values + group * compact_group);
+  for (; groups > 0; --groups, codes += compact_group, values += compact_group) {
+    const Grid grid(*ranges++, top_code<squares>);
+    std::array<std::uint32_t, compact_group> words;  // Else each term is narrowed by itself.
     for (std::uint32_t index = 0; index < compact_group; ++index) {
       const std::uint32_t magnitude = magnitude_of(values[index]);
       const auto rounded = static_cast<std::int32_t>(
-          (magnitude + (noise.at(first + index) >> (32 - grid.shift))) >> grid.shift);
+          (magnitude + (noise.next() >> (32 - grid.shift))) >> grid.shift);
       // Below the grid, both kinds err towards a smaller step.
       const std::int32_t level = std::max(rounded - grid.base, squares ? 1 : 0);
       const std::uint32_t sign =
           squares ? 0 : std::bit_cast<std::uint32_t>(values[index]) >> 31U << 7U;
-      codes[index] = magnitude == 0 ? 0 : level | sign;
+      words[index] = magnitude == 0 ? 0 : level | sign;
     }
+    std::ranges::copy(words, codes);
   }
 }
 
 void join(const std::uint16_t* __restrict weights, const std::int8_t* __restrict corrections,
           float* __restrict master, std::size_t count) {
   for (std::size_t index = 0; index < count; ++index) {
-    const std::uint32_t bits = std::uint32_t{weights[index]} << 16U;
-    const auto magnitude = static_cast<std::int32_t>(bits & f32_magnitude);
+    const std::int16_t magnitude = weights[index] & f32_magnitude >> 16U;
+    // All ones if 0 < magnitude < infinity. A comparison would be made in wider lanes.
+    const std::int16_t is_ordinary =
+        static_cast<std::int16_t>(-magnitude & (magnitude - bf16_infinity)) >> 15U;
     // The extra bit keeps a tie on the side of its weight.
-    const std::int32_t offset = std::max(corrections[index] * 256, -0x7FFF);
-    const std::int32_t corrected =
-        magnitude + (magnitude > 0 && magnitude < std::int32_t{f32_infinity} ? offset : 0);
-    master[index] = std::bit_cast<float>((bits & ~f32_magnitude) | corrected);
+    const std::int16_t offset =
+        std::max<std::int16_t>(corrections[index] * 256, -0x7FFF) & is_ordinary;
+    master[index] = std::bit_cast<float>((std::uint32_t{weights[index]} << 16U) + offset);
   }
 }
 
 void split(const float* __restrict master, std::uint16_t* __restrict weights,
            std::int8_t* __restrict corrections, std::size_t count, Noise noise) {
   for (std::size_t index = 0; index < count; ++index) {
-    const std::uint32_t kept = (magnitude_of(master[index]) + (noise.at(index) >> 24U)) >> 8U;
-    const std::uint32_t sign = std::bit_cast<std::uint32_t>(master[index]) >> 31U << 15U;
-    weights[index] = sign | (kept + 0x80) >> 8U;
-    corrections[index] = static_cast<std::int8_t>(kept);
+    const std::uint32_t sign = std::bit_cast<std::uint32_t>(master[index]) & ~f32_magnitude;
+    const std::uint32_t rounded = (sign | magnitude_of(master[index])) + (noise.next() >> 24U);
+    weights[index] = (rounded + 0x8000) >> 16U;
+    corrections[index] = static_cast<std::int8_t>(rounded >> 8U);
   }
 }
 
@@ -132,15 +142,15 @@ void for_groups(CompactField field, std::size_t first, std::size_t count, Visit 
 
 Noise::Noise(std::uint64_t seed, std::uint64_t first_element) {
   for (int round = 0; round < 2; ++round) seed = (seed ^ (seed >> 31U)) * 0xBF58476D1CE4E5B9U;
-  start_ = (seed >> 32U) + first_element;
+  counter_ = ((seed >> 32U) + first_element) * stride;
 }
 
-void expand(CompactField field, float* values, std::size_t groups) {
+void expand(const CompactField& field, float* values, std::size_t groups) {
   (field.is_squares ? fastest<expand_groups<true>>() : fastest<expand_groups<false>>())(
       field.codes, field.ranges, values, groups);
 }
 
-void compress(const float* values, CompactField field, std::size_t groups, Noise noise) {
+void compress(const float* values, const CompactField& field, std::size_t groups, Noise noise) {
   (field.is_squares ? fastest<compress_groups<true>>() : fastest<compress_groups<false>>())(
       values, field.codes, field.ranges, groups, noise);
 }

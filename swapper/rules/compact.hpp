@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include "swapline/tensor.hpp"
 
@@ -41,17 +42,20 @@ class Noise {
  public:
   Noise(std::uint64_t seed, std::uint64_t first_element);
 
-  std::uint32_t at(std::uint32_t index) const {
-    const std::uint32_t mixed = (start_ + index) * 0x9E3779B1U;
-    return (mixed ^ (mixed >> 15U)) * 0x85EBCA6BU;  // Its high bits are the good ones.
+  /// For `first_element`, and then for each one after it. The high bits are the good ones.
+  std::uint32_t next() {
+    const std::uint32_t mixed = std::exchange(counter_, counter_ + stride);
+    return (mixed ^ (mixed >> 15U)) * 0x85EBCA6BU;
   }
 
  private:
-  std::uint32_t start_;
+  static constexpr std::uint32_t stride = 0x9E3779B1;
+
+  std::uint32_t counter_;
 };
 
-void expand(CompactField field, float* values, std::size_t groups);
-void compress(const float* values, CompactField field, std::size_t groups, Noise noise);
+void expand(const CompactField& field, float* values, std::size_t groups);
+void compress(const float* values, const CompactField& field, std::size_t groups, Noise noise);
 // The same for any run of elements.
 void read_elements(CompactField field, std::size_t first, std::span<float> values);
 void write_elements(std::span<const float> values, CompactField field, std::size_t first);

@@ -2,8 +2,10 @@
 
 #include <cmath>
 #include <numeric>
+#include <random>
 
 #include "swapper/rules/vector_target.hpp"
+#include "swapper/store/checksum.hpp"
 #include "tests/optimizer/custom_rules.hpp"
 #include "tests/optimizer/fixture.hpp"
 
@@ -64,6 +66,48 @@ TEST(CompactCodes, AMasterAlwaysRoundsToItsWeight) {
       ASSERT_EQ(narrowed({master}, DType::bf16),
                 Bytes({static_cast<std::uint8_t>(bits), static_cast<std::uint8_t>(bits >> 8U)}));
     }
+  }
+}
+
+/// A digest of all that the codecs make of arbitrary bits, narrow groups and extremes.
+std::uint64_t digest_of_codecs() {
+  constexpr std::size_t groups = 256;
+  constexpr std::size_t count = groups * rules::compact_group;
+  constexpr std::array<std::uint32_t, 6> extremes = {0,          1,          0x80000000,
+                                                     0x7F7FFFFF, 0xFF800000, 0xFFFFFFFF};
+  std::mt19937 random(1);
+  std::vector<float> values(count);
+  for (std::size_t index = 0; index < count; ++index) {
+    const std::uint32_t bits = 0x30000000 ^ random() >> (index / rules::compact_group % 16);
+    const std::size_t rare = random() % 1024;
+    values[index] = std::bit_cast<float>(rare < extremes.size() ? extremes[rare] : bits);
+  }
+  std::uint64_t digest = 0;
+  const auto add = [&digest](const auto&... arrays) {
+    ((digest = 3 * digest + store::checksum_of(arrays.data(), std::span(arrays).size_bytes())),
+     ...);
+  };
+  std::vector<float> restored(count);
+  for (const bool is_squares : {false, true}) {
+    std::vector<std::uint8_t> codes(count);
+    std::vector<rules::GroupRange> ranges(groups);
+    const rules::CompactField field{codes.data(), ranges.data(), is_squares};
+    rules::compress(values.data(), field, groups, rules::Noise(7, 640));
+    rules::expand(field, restored.data(), groups);
+    add(codes, ranges, restored);
+  }
+  std::vector<std::uint16_t> weights(count);
+  std::vector<std::int8_t> corrections(count);
+  rules::split_master(values.data(), weights.data(), corrections.data(), count, rules::Noise(8, 3));
+  rules::join_master(weights.data(), corrections.data(), restored.data(), count);
+  add(weights, corrections, restored);
+  return digest;
+}
+
+TEST(CompactCodes, EveryVectorUnitGivesTheBitsOfEarlierVersions) {
+  for (const rules::VectorTarget target : rules::supported_targets()) {
+    rules::choose_target(target);  // The last is the default.
+    EXPECT_EQ(digest_of_codecs(), 0x57464F1A837830C9U) << rules::name_of(target);
   }
 }
 
