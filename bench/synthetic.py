@@ -64,12 +64,30 @@ def _wait(work: int, value: torch.Tensor, module: nn.Module) -> torch.Tensor:
     return result
 
 
+class _ProductInFloat(torch.autograd.Function):
+    """On a CPU without bf16 instructions, torch's own backward pass takes many minutes."""
+
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(value, weight)
+        return (value.float() @ weight.float().T).to(value.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        value, weight = ctx.saved_tensors
+        wide = incoming.float()
+        return (wide @ weight.float()).to(value.dtype), (wide.T @ value.float()).to(weight.dtype)
+
+
 class Dense(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not Pace.tokens:
             return _wait(self.in_features * self.out_features, input, self)
-        # There is no attention: a wider input is simply cut.
-        return super().forward(input[..., : self.in_features])
+        cut = input[..., : self.in_features]  # There is no attention to narrow it.
+        if cut.is_cuda:
+            return super().forward(cut)
+        product: torch.Tensor = _ProductInFloat.apply(cut, self.weight)
+        return product if self.bias is None else product + self.bias
 
 
 class Norm(nn.LayerNorm):
