@@ -1,9 +1,11 @@
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 from models import assert_same, make_model, train
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import swapline
 
@@ -28,12 +30,23 @@ def batches(text):
     return torch.tensor(tokenizer(text.read_text()[:8000]).input_ids[: 20 * 32]).view(20, 1, 32)
 
 
-def losses_of(model, batches, step):
+class ProductsInFloat(TorchDispatchMode):
+    """Without bf16 instructions, torch's own products make a pass many times slower."""
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        is_product = function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        if is_product and args[0].dtype == torch.bfloat16:
+            return function(*(one.float() for one in args), **kwargs or {}).bfloat16()
+        return function(*args, **kwargs or {})
+
+
+def losses_of(model, batches, step, mode=nullcontext):
     losses = []
     for batch in batches:
         model.zero_grad()
-        loss = model(batch, labels=batch).loss
-        loss.backward()
+        with mode():
+            loss = model(batch, labels=batch).loss
+            loss.backward()
         step()
         losses.append(loss.item())
     return losses
@@ -49,7 +62,7 @@ def test_distilgpt2_follows_torchs_losses(
     with swapline.optim.AdamW(
         model.named_parameters(), lr=5e-5, path=tmp_path, memory="64MiB"
     ) as ours:
-        losses = losses_of(model, batches[:steps], ours.step)
+        losses = losses_of(model, batches[:steps], ours.step, ProductsInFloat)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
     masters = [one.detach().float() for one in model.parameters()]
@@ -63,7 +76,7 @@ def test_distilgpt2_follows_torchs_losses(
         for master, one in zip(masters, model.parameters(), strict=True):
             one.copy_(master)
 
-    expected = losses_of(model, batches[:steps], step_masters)
+    expected = losses_of(model, batches[:steps], step_masters, ProductsInFloat)
     record_property("gap", max(abs(a - b) for a, b in zip(losses, expected, strict=True)))
     assert losses == pytest.approx(expected, abs=tolerance)
 
