@@ -36,7 +36,10 @@ def main() -> None:
     windows = tokens.unfold(0, args.length, 1)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    # With AVX2 alone, torch takes minutes over each backward pass in bf16.
+    is_bf16_slow = device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    dtype = torch.float32 if is_bf16_slow else torch.bfloat16
+    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
     model.to(device).train()
 
     # With resume=True, this also restores the weights if the directory holds a checkpoint.
