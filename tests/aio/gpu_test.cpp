@@ -69,7 +69,6 @@ TEST_P(GpuPipeline, AStreamWaitsForAReadFromTmpfs) {
 TEST_P(GpuPipeline, TmpfsIsMovedInRequestsThatSuitOneCore) {
   if (!roomy_tmpfs()) GTEST_SKIP() << "this needs 1 GiB in /dev/shm";
   const TempDir in_memory("/dev/shm");
-  Faults faults;
   Store store({.paths = {in_memory / "store"}, .durable = false, .io = faults.options(io())});
   FileIo files(256_MiB, faults.options(io()));
   Bytes data = random_bytes(16_MiB, 1);
