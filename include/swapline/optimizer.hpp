@@ -21,8 +21,9 @@ struct LossScaling {
 };
 
 /// This process's place in a job whose ranks each train a shard. Constructing a durable swapper,
-/// resuming and taking a checkpoint are then collective, and resuming finds the newest checkpoint
-/// that every rank has. Each rank's store is the subdirectory rank-N of each path.
+/// resuming, taking a checkpoint and rolling back are then collective, and resuming finds the
+/// newest checkpoint that every rank has. Each rank's store is the subdirectory rank-N of each
+/// path.
 struct Ranks {
   unsigned rank;
   unsigned count;
@@ -187,7 +188,8 @@ class OptimizerSwapper {
   /// in the background, while training goes on.
   Transfer checkpoint(const CheckpointOptions& options = {});
   std::vector<CheckpointInfo> checkpoints() const;  // Oldest first.
-  /// Like `resume`, at any time, from a given checkpoint. Deletes those after it.
+  /// Like `resume`, at any time, from a given checkpoint. Deletes those after it. If it is damaged,
+  /// nothing changes.
   Resumed roll_back(const CheckpointId& checkpoint);
   void delete_checkpoint(const CheckpointId& checkpoint);
 

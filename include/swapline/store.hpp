@@ -109,7 +109,7 @@ class Store : public Tensors {
   std::string extra() const;  // Of the newest checkpoint.
 
   std::vector<CheckpointInfo> checkpoints() const;  // Oldest first.
-  /// Returns to a checkpoint, and deletes those after it.
+  /// Returns to a checkpoint, and deletes those after it. If it is damaged, nothing changes.
   void roll_back(const CheckpointId& checkpoint);
   void delete_checkpoint(const CheckpointId& checkpoint);
 

@@ -131,7 +131,8 @@ class ShareCopy {
   /// Makes the store durable. `home` is where it will be.
   void finish(const fs::path& home) {
     store::Manifest manifest = share_.drives->read_manifest(share_.pin, [this](store::Location at) {
-      const auto found = std::ranges::lower_bound(extents_, order_of(at), {}, order_of);
+      const auto found =
+          std::ranges::lower_bound(extents_, store::order_of(at), {}, store::order_of);
       if (found == extents_.end() || *found != at)
         throw file_error(ErrorCode::corrupt, share_.pin.path(), "has changed during the copy");
       return store::unowned_extent({0, at.size, offset_of(*found), at.checksum});

@@ -44,7 +44,7 @@ aio::Task Faults::check(Run run, std::byte* memory) {
 
 void Faults::add(const store::Drives& drives, const store::Location& extent, const Error& error) {
   const std::lock_guard lock(mutex_);
-  problems_.emplace(Key{&drives, order_of(extent)}, error.what());
+  problems_.emplace(Key{&drives, store::order_of(extent)}, error.what());
 }
 
 std::vector<Damage> Faults::in(const Share& share) const {
@@ -52,7 +52,7 @@ std::vector<Damage> Faults::in(const Share& share) const {
   std::vector<Damage> found;
   const auto look = [&](const std::string& id, const std::vector<store::ExtentRef>& extents) {
     for (const store::ExtentRef& extent : extents) {
-      const auto problem = problems_.find({share.drives, order_of(*extent)});
+      const auto problem = problems_.find({share.drives, store::order_of(*extent)});
       if (problem != problems_.end())
         found.push_back({id, share.drives->file(extent->drive).path(), problem->second});
     }

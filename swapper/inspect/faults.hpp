@@ -18,7 +18,7 @@ class Faults {
   std::vector<Damage> in(const Share& share) const;
 
  private:
-  using Key = std::pair<const store::Drives*, decltype(order_of({}))>;
+  using Key = std::pair<const store::Drives*, decltype(store::order_of({}))>;
 
   aio::Task check(Run run, std::byte* memory);
   void add(const store::Drives& drives, const store::Location& extent, const Error& error);

@@ -5,9 +5,6 @@
 namespace swapline::inspect {
 namespace {
 
-// Reading over a gap this small costs less than a request of its own.
-constexpr std::uint64_t largest_gap = 32_KiB;
-
 struct Work {
   aio::Engine& engine;
   const std::function<aio::Task(const Run&, std::byte*)>& job;
@@ -29,34 +26,6 @@ aio::Task perform_all(Work& work, const std::vector<Run>& runs) {
 }
 
 }  // namespace
-
-void put_in_order(std::vector<store::Location>& extents) {
-  std::ranges::sort(extents, {}, order_of);
-  extents.erase(std::ranges::unique(extents).begin(), extents.end());
-}
-
-aio::Task Run::read(std::byte* memory) const {
-  return drives->transfer(Direction::read, extents.front().drive, start(), {memory, size()},
-                          start() + size() - extents.back().end());
-}
-
-void add_runs(std::vector<Run>& runs, store::Drives& drives,
-              std::span<const store::Location> extents, std::uint64_t longest) {
-  while (!extents.empty()) {
-    const store::Location& first = extents.front();
-    std::size_t count = 1;
-    for (; count < extents.size(); ++count) {
-      const store::Location& next = extents[count];
-      const std::uint64_t end = extents[count - 1].end();
-      if (next.drive != first.drive || next.offset < end || next.offset - end > largest_gap ||
-          next.end() - round_down(first.offset) > longest) {
-        break;
-      }
-    }
-    runs.push_back({&drives, extents.first(count)});
-    extents = extents.subspan(count);
-  }
-}
 
 void for_each_run(aio::Engine& engine, std::vector<Run>& runs, const Settings& settings,
                   const std::function<aio::Task(const Run&, std::byte*)>& job) {

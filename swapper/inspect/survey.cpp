@@ -203,7 +203,7 @@ void Survey::count_bytes() {
           uses.emplace_back(&extent, &checkpoint.status);
       }
     }
-    std::ranges::sort(uses, {}, [](const auto& use) { return order_of(*use.first); });
+    std::ranges::sort(uses, {}, [](const auto& use) { return store::order_of(*use.first); });
     for (std::size_t index = 0; index < uses.size(); ++index) {
       const auto [extent, status] = uses[index];
       const bool is_shared = (index > 0 && *uses[index - 1].first == *extent) ||

@@ -76,8 +76,10 @@ std::optional<Resumed> Trainer::resume() {
 
 Resumed Trainer::roll_back(const CheckpointId& checkpoint) {
   store::History& history = context.volume.history;
-  store::Manifest target = history.load(checkpoint);
-  // Later checkpoints go only once this one has proved to be readable.
+  store::Manifest target;
+  // Later checkpoints go only once this one has proved whole on every rank, and fits the model.
+  const auto load = [&] { target = history.load_whole(checkpoint); };
+  agreement_ ? agreement_->together(load) : load();
   Resumed resumed = restore(target);
   irreversibly([&] {
     history.remove_after(target.info.number);

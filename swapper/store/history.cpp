@@ -10,6 +10,7 @@
 #include "aio/fail.hpp"
 #include "swapline/swap_id.hpp"
 #include "swapper/store/drive_set.hpp"
+#include "swapper/store/runs.hpp"
 
 namespace swapline::store {
 namespace {
@@ -353,6 +354,12 @@ Manifest History::load(const CheckpointId& id) {
     if (next != entry.extents.end() && **next == location) return *next++;
     throw file_error(ErrorCode::corrupt, file.path(), "has changed since the store was opened");
   });
+}
+
+Manifest History::load_whole(const CheckpointId& id) {
+  Manifest manifest = load(id);
+  require_whole(engine_, drives_, manifest);
+  return manifest;
 }
 
 void History::remove(const CheckpointId& id) {

@@ -46,6 +46,8 @@ class History {
 
   std::vector<CheckpointInfo> checkpoints();
   Manifest load(const CheckpointId& id);
+  /// Also reads and checks all of its data, for a caller that will give up other state for it.
+  Manifest load_whole(const CheckpointId& id);
   void remove(const CheckpointId& id);
   void remove_after(std::uint64_t number);
 

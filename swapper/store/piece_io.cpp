@@ -5,12 +5,10 @@
 
 #include "aio/fail.hpp"
 #include "swapper/store/checksum.hpp"
+#include "swapper/store/runs.hpp"
 
 namespace swapline::store {
 namespace {
-
-// Reading over a gap this small costs less than a request of its own.
-constexpr std::uint64_t largest_gap = 32_KiB;
 
 // Enough to cover a drive's latency. A demand may have to wait behind all of it.
 constexpr std::uint64_t most_ahead = 32_MiB;

@@ -150,7 +150,7 @@ std::vector<CheckpointInfo> Store::checkpoints() const {
 void Store::roll_back(const CheckpointId& checkpoint) {
   store::TensorStore& tensors = checked();
   const std::lock_guard lock(tensors.history_mutex);
-  store::Manifest manifest = tensors.volume.history.load(checkpoint);
+  store::Manifest manifest = tensors.volume.history.load_whole(checkpoint);
   tensors.volume.history.remove_after(manifest.info.number);
   tensors.reset(std::move(manifest));
 }
@@ -178,8 +178,8 @@ Stats Store::stats() const { return opened(tensors_).stats(); }
 IoReport Store::report() const { return opened(tensors_).volume.report(); }
 
 void roll_back(const std::vector<std::filesystem::path>& paths, const CheckpointId& checkpoint) {
-  store::Volume volume({.paths = paths, .memory = minimum_memory}, minimum_memory, false);
-  volume.history.remove_after(volume.history.load(checkpoint).info.number);
+  store::Volume volume({.paths = paths, .memory = 32_MiB}, 16_MiB, false);
+  volume.history.remove_after(volume.history.load_whole(checkpoint).info.number);
 }
 
 }  // namespace swapline

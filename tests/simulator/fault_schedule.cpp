@@ -26,6 +26,7 @@ class FaultSchedule {
     for (auto lives = dice_.between(2, 5); lives > 0 && !is_lost_; --lives) {
       const bool ended_well = live();
       if (dice_.one_in(2)) disk_.cut_power();
+      note_forfeited_data();
       if (lies_ && dice_.one_in(3)) {
         disk_.medium.rot(dice_);
         ++tally_["flipped bits"];
@@ -117,17 +118,37 @@ class FaultSchedule {
     ++tally_["rollbacks past damage"];
   }
 
+  /// The blocks of a manifest that was misread may have been used again. If a later life reads it
+  /// well and goes on from it, its checkpoints inherit the damage.
+  void note_forfeited_data() {
+    if (!fs::exists(home())) return;
+    for (const store::ManifestFile& file : store::list_manifests(home())) {
+      const fs::path path = home() / file.name();
+      if (file.kind != store::ManifestKind::checkpoint || !disk_.medium.is_damaged(path)) continue;
+      try {
+        for (const store::ExtentRef& extent : extents_in(path)) forfeited_.push_back(*extent);
+      } catch (const Error&) {
+        continue;  // Nothing will ever go on from it.
+      }
+    }
+  }
+
   bool is_damaged(std::uint64_t checkpoint) const {
     const fs::path path = manifest_path(checkpoint);
     if (disk_.medium.is_damaged(path)) return true;
-    const Bytes bytes = testing::read_file(path);
-    bool damaged = false;
-    store::decode_manifest(std::string(bytes.begin(), bytes.end()), path, [&](auto& location) {
-      const fs::path data = application_.options.paths.at(location.drive) / store::data_name;
-      damaged |= disk_.medium.is_damaged(data, location.offset, location.size);
-      return store::unowned_extent(location);
+    return std::ranges::any_of(extents_in(path), [this](const store::ExtentRef& extent) {
+      const store::Location& at = *extent;
+      const fs::path data = application_.options.paths.at(at.drive) / store::data_name;
+      return disk_.medium.is_damaged(data, at.offset, at.size) ||
+             std::ranges::contains(forfeited_, at);
     });
-    return damaged;
+  }
+
+  static std::vector<store::ExtentRef> extents_in(const fs::path& manifest) {
+    const Bytes bytes = testing::read_file(manifest);
+    return store::decode_manifest(std::string(bytes.begin(), bytes.end()), manifest,
+                                  store::unowned_extent)
+        .all_extents();
   }
 
   const fs::path& home() const { return application_.options.paths.front(); }
@@ -142,6 +163,7 @@ class FaultSchedule {
   Tally disk_tally_;  // Apart, since the engine's threads count into it.
   FaultyDisk disk_;
   Application application_;
+  std::vector<store::Location> forfeited_;
   bool lies_ = dice_.one_in(3);
   bool is_lost_ = false;
 };

@@ -7,6 +7,7 @@
 #include "swapper/store/encoding.hpp"
 #include "swapper/store/manifest.hpp"
 #include "tests/optimizer/fixture.hpp"
+#include "tests/support/rank_threads.hpp"
 
 namespace swapline::testing {
 namespace {
@@ -203,6 +204,73 @@ TEST_F(Damage, AManifestThatComesBackAfterItsBlocksWereUsedAgainHarmsNoOther) {
   EXPECT_TRUE(
       fails_with(ErrorCode::corrupt, {older, "used again"}, [&] { store.roll_back("first"); }));
   EXPECT_TRUE(same(get(store, "in its place"), new_value));
+}
+
+TEST_F(Damage, ARollbackToDamagedTensorsDeletesNothing) {
+  flip_byte(data, extents_in(save_two_checkpoints()).front()->offset);
+  const auto before = contents_of(dir.path());
+  EXPECT_TRUE(fails_with(ErrorCode::corrupt, {data}, [&] { roll_back(options.paths, "first"); }));
+  EXPECT_TRUE(contents_of(dir.path()) == before);
+
+  Store store = open_store();
+  put(store, "uncommitted", old_value);
+  EXPECT_TRUE(fails_with(ErrorCode::corrupt, {data}, [&] { store.roll_back("first"); }));
+  EXPECT_EQ(store.checkpoints().size(), 2);
+  EXPECT_TRUE(same(get(store, "new"), new_value));
+  EXPECT_TRUE(same(get(store, "uncommitted"), old_value));
+}
+
+TEST_F(Damage, ARollbackToAnOptimizersDamagedCheckpointChangesNothing) {
+  save_some_of_everything();
+  reopen();
+  swapper->checkpoint({.name = "first"}).wait();
+  const std::vector<store::ExtentRef> extents = extents_in(newest_manifest(dir.path()));
+  train("logged");
+  swapper->checkpoint().wait();
+  for (const store::ExtentRef& extent : extents) {
+    flip_byte(data, extent->offset);
+    EXPECT_TRUE(fails_with(ErrorCode::corrupt, {data}, [&] { swapper->roll_back("first"); }));
+    flip_byte(data, extent->offset);
+    ASSERT_EQ(swapper->checkpoints().size(), 2);
+  }
+  train("logged");
+  EXPECT_EQ(swapper->roll_back("first").checkpoint.step, 7);
+}
+
+TEST_F(Damage, NoRankRollsBackIfTheShareOfOneIsDamaged) {
+  run_as_ranks(2, [&](const Ranks& ranks) {
+    OptimizerSwapper own({.paths = {dir / "job"}, .memory = 4_MiB, .durable = true, .ranks = ranks},
+                         AdamW{});
+    std::vector<float> values = random_floats(100, 1);
+    own.add("w", view_of(values));
+    own.resume();
+    own.checkpoint({.name = "first"}).wait();
+    const fs::path share = dir / "job/rank-1";
+    if (ranks.rank == 1)
+      flip_byte(share / "swapline.data", extents_in(newest_manifest(share)).front()->offset);
+    values[0] = 7;
+    own.checkpoint({.name = "second"}).wait();
+    EXPECT_TRUE(fails_with(ErrorCode::corrupt, {share}, [&] { own.roll_back("first"); }));
+    EXPECT_EQ(own.checkpoints().back().name, "second");
+    EXPECT_EQ(own.roll_back("second").checkpoint.name, "second");
+    EXPECT_EQ(values[0], 7);
+  });
+}
+
+TEST_F(Damage, ARollbackChecksExtentsThatAreLargerThanItsStaging) {
+  options.memory = 1_GiB;
+  options.tile_elements = 2_MiB;
+  open();
+  add("w", 2_MiB);
+  train("w");
+  swapper->checkpoint({.name = "first"}).wait();
+  swapper.reset();
+  const store::ExtentRef largest = std::ranges::max(extents_in(newest_manifest(dir.path())), {},
+                                                    [](const auto& one) { return one->size; });
+  ASSERT_GT(largest->size, 16_MiB);
+  roll_back(options.paths, "first");
+  flip_byte(data, largest->end() - 1);
+  EXPECT_TRUE(fails_with(ErrorCode::corrupt, {data}, [&] { roll_back(options.paths, "first"); }));
 }
 
 TEST_F(Damage, ADirectoryThatWasThereAlreadyHasItsNameSyncedToo) {
