@@ -1,7 +1,5 @@
 #include "swapper/inspect/runs.hpp"
 
-#include <algorithm>
-
 namespace swapline::inspect {
 namespace {
 
@@ -30,17 +28,8 @@ aio::Task perform_all(Work& work, const std::vector<Run>& runs) {
 void for_each_run(aio::Engine& engine, std::vector<Run>& runs, const Settings& settings,
                   const std::function<aio::Task(const Run&, std::byte*)>& job) {
   std::uint64_t total = 0;
-  for (auto first = runs.begin(); first != runs.end();) {
-    const auto last = std::find_if(first, runs.end(), [&](const Run& run) {
-      return run.drives != first->drives || run.extents[0].drive != first->extents[0].drive;
-    });
-    for (auto run = first; run != last; ++run) {
-      run->position = static_cast<double>(run - first) / static_cast<double>(last - first);
-      total += run->size();
-    }
-    first = last;
-  }
-  std::ranges::sort(runs, {}, &Run::position);
+  for (const Run& run : runs) total += run.size();
+  interleave(runs);
 
   Work work{engine, job};
   const Transfer all = engine.operations.launch(perform_all(work, runs));

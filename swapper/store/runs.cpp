@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 
 namespace swapline::store {
 namespace {
@@ -43,12 +44,24 @@ void add_runs(std::vector<Run>& runs, Drives& drives, std::span<const Location> 
   }
 }
 
+void interleave(std::vector<Run>& runs) {
+  const auto on_one_drive = [](const Run& one, const Run& other) {
+    return one.drives == other.drives && one.extents[0].drive == other.extents[0].drive;
+  };
+  for (const auto of_drive : runs | std::views::chunk_by(on_one_drive)) {
+    for (const auto [index, run] : std::views::enumerate(of_drive))
+      run.position = static_cast<double>(index) / static_cast<double>(of_drive.size());
+  }
+  std::ranges::sort(runs, {}, &Run::position);
+}
+
 void require_whole(aio::Engine& engine, Drives& drives, const Manifest& manifest) {
   std::vector<Location> extents;
   for (const ExtentRef& extent : manifest.all_extents()) extents.push_back(*extent);
   put_in_order(extents);
   std::vector<Run> runs;
   add_runs(runs, drives, extents, engine.run_size());
+  interleave(runs);
 
   // A writer with a larger budget may have left an extent that this staging cannot hold.
   std::uint64_t largest = 0;

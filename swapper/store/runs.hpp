@@ -35,6 +35,9 @@ struct Run {
 void add_runs(std::vector<Run>& runs, Drives& drives, std::span<const Location> extents,
               std::uint64_t longest);
 
+/// Orders runs, which `add_runs` has left drive by drive, so that all drives are read at once.
+void interleave(std::vector<Run>& runs);
+
 /// Reads all that `manifest` names, and throws if any of it is damaged.
 void require_whole(aio::Engine& engine, Drives& drives, const Manifest& manifest);
 

@@ -1,9 +1,8 @@
 // Stores that earlier versions wrote open to the same values, for ever. Never regenerate one.
 
 #include "swapper/store/encoding.hpp"
-#include "swapper/store/manifest.hpp"
 #include "tests/golden/specimens.hpp"
-#include "tests/support/support.hpp"
+#include "tests/support/manifests.hpp"
 
 namespace swapline::testing {
 namespace {
@@ -17,10 +16,7 @@ std::string text_of(const fs::path& file) {
 }
 
 std::size_t optimizer_extents(const fs::path& path) {
-  const fs::path file = newest_manifest(path);
-  return store::decode_manifest(text_of(file), file, store::unowned_extent)
-      .sections.at("optimizer")
-      .extents.size();
+  return manifest_in(newest_manifest(path)).sections.at("optimizer").extents.size();
 }
 
 class Golden : public ::testing::TestWithParam<unsigned> {

@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "swapper/store/directory.hpp"
-#include "swapper/store/manifest.hpp"
 #include "tests/simulator/application.hpp"
 #include "tests/simulator/schedules.hpp"
+#include "tests/support/manifests.hpp"
 
 namespace swapline::simulator {
 namespace {
@@ -126,7 +126,7 @@ class FaultSchedule {
       const fs::path path = home() / file.name();
       if (file.kind != store::ManifestKind::checkpoint || !disk_.medium.is_damaged(path)) continue;
       try {
-        for (const store::ExtentRef& extent : extents_in(path)) forfeited_.push_back(*extent);
+        for (const store::ExtentRef& extent : testing::extents_in(path)) forfeited_.push_back(*extent);
       } catch (const Error&) {
         continue;  // Nothing will ever go on from it.
       }
@@ -136,19 +136,12 @@ class FaultSchedule {
   bool is_damaged(std::uint64_t checkpoint) const {
     const fs::path path = manifest_path(checkpoint);
     if (disk_.medium.is_damaged(path)) return true;
-    return std::ranges::any_of(extents_in(path), [this](const store::ExtentRef& extent) {
+    return std::ranges::any_of(testing::extents_in(path), [this](const store::ExtentRef& extent) {
       const store::Location& at = *extent;
       const fs::path data = application_.options.paths.at(at.drive) / store::data_name;
       return disk_.medium.is_damaged(data, at.offset, at.size) ||
              std::ranges::contains(forfeited_, at);
     });
-  }
-
-  static std::vector<store::ExtentRef> extents_in(const fs::path& manifest) {
-    const Bytes bytes = testing::read_file(manifest);
-    return store::decode_manifest(std::string(bytes.begin(), bytes.end()), manifest,
-                                  store::unowned_extent)
-        .all_extents();
   }
 
   const fs::path& home() const { return application_.options.paths.front(); }

@@ -5,21 +5,14 @@
 
 #include "swapper/store/checksum.hpp"
 #include "swapper/store/encoding.hpp"
-#include "swapper/store/manifest.hpp"
 #include "tests/optimizer/fixture.hpp"
+#include "tests/support/manifests.hpp"
 #include "tests/support/rank_threads.hpp"
 
 namespace swapline::testing {
 namespace {
 
 constexpr std::size_t version_offset = 8;
-
-std::vector<store::ExtentRef> extents_in(const fs::path& manifest) {
-  const Bytes bytes = read_file(manifest);
-  return store::decode_manifest(std::string(bytes.begin(), bytes.end()), manifest,
-                                store::unowned_extent)
-      .all_extents();
-}
 
 /// Makes a file's frame what the next version would have written, checksum included.
 void make_newer(const fs::path& file) {
