@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 4.4)
-project(swapline VERSION 0.5.1 LANGUAGES CXX
+project(swapline VERSION 0.5.2 LANGUAGES CXX
         DESCRIPTION "An NVMe swap engine for training state")
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)

@@ -21,9 +21,9 @@ struct LossScaling {
 };
 
 /// This process's place in a job whose ranks each train a shard. Constructing a durable swapper,
-/// resuming, taking a checkpoint and rolling back are then collective, and resuming finds the
-/// newest checkpoint that every rank has. Each rank's store is the subdirectory rank-N of each
-/// path.
+/// resuming, rolling back, and taking or deleting a checkpoint are then collective, and resuming
+/// finds the newest checkpoint that every rank has. Each rank's store is the subdirectory rank-N of
+/// each path.
 struct Ranks {
   unsigned rank;
   unsigned count;
@@ -191,6 +191,7 @@ class OptimizerSwapper {
   /// Like `resume`, at any time, from a given checkpoint. Deletes those after it. If it is damaged,
   /// nothing changes.
   Resumed roll_back(const CheckpointId& checkpoint);
+  /// Refuses the only one, and the newest if the one before it is damaged.
   void delete_checkpoint(const CheckpointId& checkpoint);
 
   /// For weights that live in the store. `initialize` asks `fill` for a few MiB at a time.

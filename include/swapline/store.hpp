@@ -111,6 +111,7 @@ class Store : public Tensors {
   std::vector<CheckpointInfo> checkpoints() const;  // Oldest first.
   /// Returns to a checkpoint, and deletes those after it. If it is damaged, nothing changes.
   void roll_back(const CheckpointId& checkpoint);
+  /// Refuses the only one, and the newest if the one before it is damaged.
   void delete_checkpoint(const CheckpointId& checkpoint);
 
   /// Commits if anything has changed, and lets go of the files. No other call may be under way.

@@ -340,7 +340,9 @@ void bind_checkpoints(nb::class_<Optimizer>& optimizer) {
                      .extra);
            })
       .def("delete_checkpoint", [](Optimizer& self, const CheckpointId& id) {
-        self.exclusively([&](OptimizerSwapper& swapper) { swapper.delete_checkpoint(id); });
+        self.exclusively([&](OptimizerSwapper& swapper) {
+          without_gil([&] { swapper.delete_checkpoint(id); });
+        });
       });
 }
 

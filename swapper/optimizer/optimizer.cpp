@@ -144,7 +144,7 @@ Resumed OptimizerSwapper::roll_back(const CheckpointId& checkpoint) {
 }
 
 void OptimizerSwapper::delete_checkpoint(const CheckpointId& checkpoint) {
-  opened().ready().context.volume.history.remove(checkpoint);
+  opened().ready().delete_checkpoint(checkpoint);
 }
 
 void OptimizerSwapper::initialize(

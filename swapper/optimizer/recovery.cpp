@@ -88,6 +88,14 @@ Resumed Trainer::roll_back(const CheckpointId& checkpoint) {
   return resumed;
 }
 
+void Trainer::delete_checkpoint(const CheckpointId& checkpoint) {
+  store::History& history = context.volume.history;
+  // The job cannot resume from a checkpoint that even one rank has deleted.
+  const auto check = [&] { history.require_whole_fallback(checkpoint); };
+  agreement_ ? agreement_->together(check) : check();
+  history.remove(checkpoint);
+}
+
 Resumed Trainer::restore(const store::Manifest& manifest) {
   const unsigned saved_ranks = rank_count_of(manifest);
   if (!agreement_ && saved_ranks > 1) {

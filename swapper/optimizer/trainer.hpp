@@ -50,6 +50,7 @@ class Trainer {
   Transfer checkpoint(const CheckpointOptions& options);
   std::optional<Resumed> resume();
   Resumed roll_back(const CheckpointId& checkpoint);
+  void delete_checkpoint(const CheckpointId& checkpoint);
 
   bool awaits_resume() const { return awaits_resume_; }
   double loss_scale() const { return loss_scale_ ? loss_scale_->value : 1; }

@@ -26,6 +26,10 @@ std::string describe(const CheckpointId& id) {
   return fmt::format("number {}", std::get<std::uint64_t>(id));
 }
 
+bool answers_to(const CheckpointInfo& info, const CheckpointId& id) {
+  return id == CheckpointId(info.number) || (!info.name.empty() && id == CheckpointId(info.name));
+}
+
 /// Removes a manifest that no reader has pinned, and says whether it is gone.
 bool remove_unless_pinned(aio::Engine& engine, const std::filesystem::path& path) {
   if (!file_exists(path)) return true;
@@ -337,8 +341,7 @@ History::Entry& History::find(const CheckpointId& id) {
   settle();
   const auto found = std::find_if(entries_.rbegin(), entries_.rend(), [&](const Entry& entry) {
     return entry.file.kind == ManifestKind::checkpoint && entry.file.number > 0 &&
-           (id == CheckpointId(entry.file.number) ||
-            (!entry.info.name.empty() && id == CheckpointId(entry.info.name)));
+           answers_to(entry.info, id);
   });
   if (found == entries_.rend())
     fail(ErrorCode::unknown_id, "there is no checkpoint {}", describe(id));
@@ -360,6 +363,13 @@ Manifest History::load_whole(const CheckpointId& id) {
   Manifest manifest = load(id);
   require_whole(engine_, drives_, manifest);
   return manifest;
+}
+
+void History::require_whole_fallback(const CheckpointId& id) {
+  std::vector<CheckpointInfo> readable = checkpoints();
+  std::erase_if(readable, [](const CheckpointInfo& info) { return !info.damage.empty(); });
+  if (readable.size() < 2 || !answers_to(readable.back(), id)) return;
+  load_whole(readable[readable.size() - 2].number);
 }
 
 void History::remove(const CheckpointId& id) {

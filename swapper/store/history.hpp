@@ -48,6 +48,9 @@ class History {
   Manifest load(const CheckpointId& id);
   /// Also reads and checks all of its data, for a caller that will give up other state for it.
   Manifest load_whole(const CheckpointId& id);
+  /// Removing the newest checkpoint leaves the one before to resume from. This throws if `id` is
+  /// the newest, and that one is damaged.
+  void require_whole_fallback(const CheckpointId& id);
   void remove(const CheckpointId& id);
   void remove_after(std::uint64_t number);
 

@@ -158,6 +158,7 @@ void Store::roll_back(const CheckpointId& checkpoint) {
 void Store::delete_checkpoint(const CheckpointId& checkpoint) {
   store::TensorStore& tensors = checked();
   const std::lock_guard lock(tensors.history_mutex);
+  tensors.volume.history.require_whole_fallback(checkpoint);
   tensors.volume.history.remove(checkpoint);
   tensors.base_revision.reset();  // It may have been the newest.
 }

@@ -130,6 +130,29 @@ def resumes_from_what_all_ranks_have(kind, path):
         open_run(kind, path, resume=True, process_group=False)
 
 
+def goes_back_together_or_not_at_all(kind, path):
+    model, optimizer = open_run(kind, path, resume=True)
+    saved = {}
+    for step, name in enumerate(("first", "second", "third")):
+        train(model, optimizer, [step])
+        optimizer.checkpoint(name=name).wait()
+        saved[name] = weights_of(model)
+    optimizer.delete_checkpoint("third")
+    optimizer.roll_back("second")
+    assert_same(weights_of(model), saved["second"])
+
+    if dist.get_rank() == 1:
+        os.truncate(path / "rank-1" / "swapline.data", 4096)
+    for give_up_second in (
+        lambda: optimizer.roll_back("first"),
+        lambda: optimizer.delete_checkpoint("second"),
+    ):
+        with pytest.raises(swapline.Error, match="rank-1.*truncated"):
+            give_up_second()
+    assert [one["name"] for one in optimizer.checkpoints()[-2:]] == ["first", "second"]
+    assert_same(weights_of(model), saved["second"])
+
+
 def distributed_checkpoint_resumes(kind, path):
     model, optimizer = open_run(kind, path)
     train(model, optimizer, range(3))
@@ -174,6 +197,7 @@ if __name__ == "__main__":
         follows_one_process,
         one_ranks_overflow_stops_all,
         resumes_from_what_all_ranks_have,
+        goes_back_together_or_not_at_all,
         distributed_checkpoint_resumes,
         models_that_are_not_replicas_are_not_mixed,
     ):

@@ -213,6 +213,21 @@ TEST_F(Damage, ARollbackToDamagedTensorsDeletesNothing) {
   EXPECT_TRUE(same(get(store, "uncommitted"), old_value));
 }
 
+TEST_F(Damage, TheNewestCheckpointIsNotDeletedInFavourOfADamagedOne) {
+  flip_byte(data, extents_in(save_two_checkpoints()).front()->offset);
+  Store store = open_store();
+  const std::uint64_t second = store.checkpoints().back().number;
+  EXPECT_TRUE(fails_with(ErrorCode::corrupt, {data}, [&] { store.delete_checkpoint(second); }));
+  store.commit({.name = "third"});
+  store.commit({.name = "fourth"});
+  store.delete_checkpoint("fourth");
+  store.delete_checkpoint(second);
+  EXPECT_TRUE(fails_with(ErrorCode::corrupt, {data}, [&] { store.delete_checkpoint("third"); }));
+  store.delete_checkpoint("first");
+  EXPECT_EQ(store.checkpoints().size(), 1);
+  EXPECT_TRUE(same(get(store, "new"), new_value));
+}
+
 TEST_F(Damage, ARollbackToAnOptimizersDamagedCheckpointChangesNothing) {
   save_some_of_everything();
   reopen();
@@ -230,7 +245,7 @@ TEST_F(Damage, ARollbackToAnOptimizersDamagedCheckpointChangesNothing) {
   EXPECT_EQ(swapper->roll_back("first").checkpoint.step, 7);
 }
 
-TEST_F(Damage, NoRankRollsBackIfTheShareOfOneIsDamaged) {
+TEST_F(Damage, NoRankGivesUpACheckpointForOneOfWhichAShareIsDamaged) {
   run_as_ranks(2, [&](const Ranks& ranks) {
     OptimizerSwapper own({.paths = {dir / "job"}, .memory = 4_MiB, .durable = true, .ranks = ranks},
                          AdamW{});
@@ -244,6 +259,7 @@ TEST_F(Damage, NoRankRollsBackIfTheShareOfOneIsDamaged) {
     values[0] = 7;
     own.checkpoint({.name = "second"}).wait();
     EXPECT_TRUE(fails_with(ErrorCode::corrupt, {share}, [&] { own.roll_back("first"); }));
+    EXPECT_TRUE(fails_with(ErrorCode::corrupt, {share}, [&] { own.delete_checkpoint("second"); }));
     EXPECT_EQ(own.checkpoints().back().name, "second");
     EXPECT_EQ(own.roll_back("second").checkpoint.name, "second");
     EXPECT_EQ(values[0], 7);
