@@ -18,6 +18,7 @@ import report
 import torch
 import transformers
 from harness import make_parser, print_table
+from products import ProductsInFloat
 
 import swapline
 
@@ -66,11 +67,12 @@ def fine_tune(args: argparse.Namespace, folder: Path, state: State, seed: int) -
     ) as optimizer:
         for step in range(1, args.fine_tune_steps + 1):
             batch = text[torch.randint(len(text), (2,))]
-            model.train()(batch, labels=batch).loss.backward()
+            with ProductsInFloat():
+                model.train()(batch, labels=batch).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             if step % (args.fine_tune_steps // 5) == 0:
-                with torch.no_grad():
+                with torch.no_grad(), ProductsInFloat():
                     batches = held_out[::4].split(4)
                     losses[step] = sum(
                         model.eval()(one, labels=one).loss.item() for one in batches

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from models import assert_same, make_model, train
-from torch.utils._python_dispatch import TorchDispatchMode
+from products import ProductsInFloat
 
 import swapline
 
@@ -28,16 +28,6 @@ def batches(text):
     except OSError as error:
         pytest.skip(f"{MODEL} cannot be downloaded: {error}")
     return torch.tensor(tokenizer(text.read_text()[:8000]).input_ids[: 20 * 32]).view(20, 1, 32)
-
-
-class ProductsInFloat(TorchDispatchMode):
-    """Without bf16 instructions, torch's own products make a pass many times slower."""
-
-    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
-        is_product = function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-        if is_product and args[0].dtype == torch.bfloat16:
-            return function(*(one.float() for one in args), **kwargs or {}).bfloat16()
-        return function(*args, **kwargs or {})
 
 
 def losses_of(model, batches, step, mode=nullcontext):
