@@ -10,7 +10,7 @@ PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 class ProductsInFloat(TorchDispatchMode):
-    """Multiplies bf16 matrices in fp32. With AVX2 alone, a backward pass takes minutes."""
+    """Multiplies bf16 matrices in fp32, since with AVX2 alone torch takes minutes over them."""
 
     def __torch_dispatch__(
         self,

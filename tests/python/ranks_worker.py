@@ -147,7 +147,7 @@ def goes_back_together_or_not_at_all(kind, path):
         lambda: optimizer.roll_back("first"),
         lambda: optimizer.delete_checkpoint("second"),
     ):
-        with pytest.raises(swapline.Error, match="rank-1.*truncated"):
+        with pytest.raises(swapline.Error, match=r"rank-1.*truncated"):
             give_up_second()
     assert [one["name"] for one in optimizer.checkpoints()[-2:]] == ["first", "second"]
     assert_same(weights_of(model), saved["second"])

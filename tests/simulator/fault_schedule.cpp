@@ -126,7 +126,8 @@ class FaultSchedule {
       const fs::path path = home() / file.name();
       if (file.kind != store::ManifestKind::checkpoint || !disk_.medium.is_damaged(path)) continue;
       try {
-        for (const store::ExtentRef& extent : testing::extents_in(path)) forfeited_.push_back(*extent);
+        for (const store::ExtentRef& extent : testing::extents_in(path))
+          forfeited_.push_back(*extent);
       } catch (const Error&) {
         continue;  // Nothing will ever go on from it.
       }
